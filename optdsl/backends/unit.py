@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,7 +48,8 @@ class Unit:
             dict.fromkeys(var for var in reads if var.level is Level.GROUP), key=lambda var: not is_flag(var)
         )
         namespace = Namespace({*PYTHON_WORDS, "count", "index"})
-        return {var: namespace.fresh(var.name) for var in ordered}
+        # A shared value comes from the host as `<name version>`.
+        return {var: namespace.fresh(re.sub(r" \d+>$", ">", var.name)) for var in ordered}
 
     @cached_property
     def flags(self) -> list[Var]:

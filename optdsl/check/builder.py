@@ -130,7 +130,7 @@ class Builder:
         condition = test if isinstance(test, Var) else self.side.conditions.get(test)
         is_fresh = condition is None
         if condition is None:
-            condition = self.assign(name or _name_for(test) or "condition", test, span, comment)
+            condition = self.assign(name or name_for(test) or "condition", test, span, comment)
             if test.level is Level.GROUP:
                 self.side.conditions[test] = condition
         then, otherwise = (
@@ -167,7 +167,7 @@ class Builder:
         self.side.body += branch.then.body + branch.otherwise.body
 
 
-def _name_for(test: Expr) -> str | None:
+def name_for(test: Expr) -> str | None:
     """A name that tells a reader of the generated code what a condition is."""
     match test:
         case OptionValue(type=Type.BOOL) | Var():
@@ -181,6 +181,6 @@ def _name_for(test: Expr) -> str | None:
             return name if name.isascii() and name.isidentifier() else None
         case IsNew():
             return f"{test.state}_is_new"
-        case Op("not", (operand,)) if inner := _name_for(operand):
+        case Op("not", (operand,)) if inner := name_for(operand):
             return f"not_{inner}"
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from optdsl.check.builder import name_for
 from optdsl.check.context import Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
@@ -150,7 +151,8 @@ class _Repeater:
             if children(node) or isinstance(node, Var | Const):
                 return node
             if node not in named:
-                named[node] = self._builder.assign(getattr(node, "name", "given"), node, self._span)
+                name = name_for(node) or getattr(node, "name", "given")
+                named[node] = self._builder.assign(name, node, self._span)
             return named[node]
 
         return tuple(replace(each, value=rewrite(each.value, outside)) for each in body)

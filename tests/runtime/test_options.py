@@ -121,11 +121,25 @@ optimizer Branching:
 """
 
 
-def test_the_side_not_taken_leaks_no_nan_into_gradients():
+COPYING = """
+optimizer Copying:
+    option lr: float = 0.1
+    update:
+        if sum(grad) > 0:
+            copy = grad
+            chosen = where(param > 0, grad, -param)
+            param -= lr * (sqrt(copy) + sqrt(chosen))
+        else:
+            param -= lr * grad
+"""
+
+
+@pytest.mark.parametrize("text", [BRANCHING, COPYING], ids=["branching", "copying"])
+def test_the_side_not_taken_leaks_no_nan_into_gradients(text):
     def step(start, grad, lr):
         param = start.clone()
         param.grad = grad
-        optdsl.loads(BRANCHING)([param], lr=lr, differentiable=True).step()
+        optdsl.loads(text)([param], lr=lr, differentiable=True).step()
         return param
 
     inputs = (random((6,), 0), torch.tensor([1, -1, 2, -2, 0.5, -3]).double(), torch.tensor(0.1).double())

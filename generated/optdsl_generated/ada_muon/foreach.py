@@ -34,14 +34,12 @@ def update_vector(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
     torch._foreach_add_(denom, each.numbers(group.eps, denom))
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
+    torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -83,8 +81,7 @@ def update_matrix_before(
         m_2 = torch._foreach_lerp(m, grad, each.numbers(group.one_minus_beta1, m))
         if group.signed:
             torch._foreach_sign_(m_2)
-            sign_m = m_2
-            x_part = sign_m
+            x_part = m_2
         else:
             x_part = m_2
     return (
@@ -93,8 +90,8 @@ def update_matrix_before(
         v,
         exp_avg,
         exp_avg_sq,
-        each.apply(torch.clone, v) if group.is_muon else None,
-        each.apply(torch.clone, param_2) if group.is_muon else None,
+        v if group.is_muon else None,
+        param_2 if group.is_muon else None,
         x_part if group.is_muon else None,
         output_1,
         output_2,
@@ -141,26 +138,13 @@ def update_matrix(
         torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
         torch._foreach_add_(denom, each.numbers(group.eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
-    return (
-        each.apply(torch.clone, param),
-        m,
-        each.apply(torch.clone, v) if group.is_muon else None,
-        exp_avg,
-        exp_avg_sq,
-        input_1,
-        input_2,
-        input_3,
-        output_1,
-        output_2,
-    )
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, input_2, input_3, output_1, output_2)
 
 
 def update_matrix_viewed_before(
@@ -191,8 +175,7 @@ def update_matrix_viewed_before(
         m_2 = torch._foreach_lerp(m, grad, each.numbers(group.one_minus_beta1, m))
         if group.signed:
             torch._foreach_sign_(m_2)
-            sign_m = m_2
-            x_part = sign_m
+            x_part = m_2
         else:
             x_part = m_2
     return (param, m, v, exp_avg, exp_avg_sq, x_part if group.is_muon else None, output_1)
@@ -234,26 +217,17 @@ def update_matrix_viewed(
         torch._foreach_sqrt_(scratch)
         torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
         even = torch._foreach_div(direction, scratch)
-        shape_minus_2 = group.shape_minus_2
-        shape_minus_1 = group.shape_minus_1
-        rank = ops.minimum(shape_minus_2, shape_minus_1)
-        new_rows = group.shape_minus_2
-        new_columns = group.shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(group.shape_minus_2, group.shape_minus_1)
         if group.use_adjusted_lr:
-            param_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         param_factor = group.lr * param_factor * ops.sqrt(rank)
         row_sum_square_even = each.sum_of_squares(even, axis=-1)
         torch._foreach_sqrt_(row_sum_square_even)
-        param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
-        torch._foreach_sqrt_(param_column_sum)
-        torch._foreach_add_(param_column_sum, each.numbers(group.eps, param_column_sum))
-        param_divisor = param_column_sum
+        param_divisor = each.sum_of_squares(row_sum_square_even, axis=-2)
+        torch._foreach_sqrt_(param_divisor)
+        torch._foreach_add_(param_divisor, each.numbers(group.eps, param_divisor))
         torch._foreach_div_(even, param_divisor)
         torch._foreach_mul_(even, each.numbers(param_factor, even))
         torch._foreach_sub_(param, even)
@@ -261,14 +235,12 @@ def update_matrix_viewed(
         torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
         torch._foreach_add_(denom, each.numbers(group.eps_2, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)
 
 
@@ -292,14 +264,12 @@ def update_vector_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.operands(denom_divisor, denom))
     torch._foreach_add_(denom, each.operands(group.eps, denom))
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
 
@@ -343,8 +313,7 @@ def update_matrix_before_capturable(
         m_2 = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
         if group.signed:
             torch._foreach_sign_(m_2)
-            sign_m = m_2
-            x_part = sign_m
+            x_part = m_2
         else:
             x_part = m_2
     return (
@@ -353,8 +322,8 @@ def update_matrix_before_capturable(
         v,
         exp_avg,
         exp_avg_sq,
-        each.apply(torch.clone, v) if group.is_muon else None,
-        each.apply(torch.clone, param_2) if group.is_muon else None,
+        v if group.is_muon else None,
+        param_2 if group.is_muon else None,
         x_part if group.is_muon else None,
         output_1,
         output_2,
@@ -404,27 +373,14 @@ def update_matrix_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
-    return (
-        each.apply(torch.clone, param),
-        m,
-        each.apply(torch.clone, v) if group.is_muon else None,
-        exp_avg,
-        exp_avg_sq,
-        input_1,
-        input_2,
-        input_3,
-        output_1,
-        output_2,
-    )
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, input_2, input_3, output_1, output_2)
 
 
 def update_matrix_viewed_before_capturable(
@@ -456,8 +412,7 @@ def update_matrix_viewed_before_capturable(
         m_2 = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
         if group.signed:
             torch._foreach_sign_(m_2)
-            sign_m = m_2
-            x_part = sign_m
+            x_part = m_2
         else:
             x_part = m_2
     return (param, m, v, exp_avg, exp_avg_sq, x_part if group.is_muon else None, output_1)
@@ -500,26 +455,17 @@ def update_matrix_viewed_capturable(
         torch._foreach_sqrt_(scratch)
         torch._foreach_add_(scratch, each.operands(group.eps, scratch))
         even = torch._foreach_div(direction, scratch)
-        shape_minus_2 = group.shape_minus_2
-        shape_minus_1 = group.shape_minus_1
-        rank = ops.minimum(shape_minus_2, shape_minus_1)
-        new_rows = group.shape_minus_2
-        new_columns = group.shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(group.shape_minus_2, group.shape_minus_1)
         if group.use_adjusted_lr:
-            param_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         param_factor = group.lr * param_factor * ops.sqrt(rank)
         row_sum_square_even = each.sum_of_squares(even, axis=-1)
         torch._foreach_sqrt_(row_sum_square_even)
-        param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
-        torch._foreach_sqrt_(param_column_sum)
-        torch._foreach_add_(param_column_sum, each.operands(group.eps, param_column_sum))
-        param_divisor = param_column_sum
+        param_divisor = each.sum_of_squares(row_sum_square_even, axis=-2)
+        torch._foreach_sqrt_(param_divisor)
+        torch._foreach_add_(param_divisor, each.operands(group.eps, param_divisor))
         torch._foreach_div_(even, param_divisor)
         torch._foreach_mul_(even, each.operands(param_factor, even))
         torch._foreach_sub_(param, even)
@@ -529,13 +475,11 @@ def update_matrix_viewed_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.eps_2, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)

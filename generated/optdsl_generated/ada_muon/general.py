@@ -26,12 +26,10 @@ def update_vector(
     param = ops.where(group.has_weight_decay, param_2, param)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
     exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = ops.div(ops.sqrt(v), denom_divisor) + group.eps
+    denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.eps
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param = param - ops.div(param_factor * m, denom)
+    param = param - ops.div(param_factor * exp_avg, denom)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -70,8 +68,7 @@ def update_matrix_before(
     if group.is_muon:
         m_2 = ops.lerp(m, grad, group.one_minus_beta1)
         if group.signed:
-            sign_m = ops.sign(m_2)
-            x_part = sign_m
+            x_part = ops.sign(m_2)
         else:
             x_part = m_2
     return (
@@ -127,12 +124,10 @@ def update_matrix(
     else:
         exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
         exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = ops.div(ops.sqrt(v), denom_divisor) + group.eps
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.eps
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param = param - ops.div(param_factor * m, denom)
+        param = param - ops.div(param_factor * exp_avg, denom)
     return (param, m, v, exp_avg, exp_avg_sq, input_1, input_2, input_3, output_1, output_2)
 
 
@@ -155,8 +150,7 @@ def update_matrix_viewed_before(
     if group.is_muon:
         m_2 = ops.lerp(m, grad, group.one_minus_beta1)
         if group.signed:
-            sign_m = ops.sign(m_2)
-            x_part = sign_m
+            x_part = ops.sign(m_2)
         else:
             x_part = m_2
     return (param, m, v, exp_avg, exp_avg_sq, x_part if group.is_muon else None, output_1)
@@ -186,19 +180,11 @@ def update_matrix_viewed(
         v = ops.lerp(v, ops.square(direction), group.one_minus_beta2)
         one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
         even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + group.eps)
-        shape_minus_2 = group.shape_minus_2
-        shape_minus_1 = group.shape_minus_1
-        rank = ops.minimum(shape_minus_2, shape_minus_1)
-        new_rows = group.shape_minus_2
-        new_columns = group.shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(group.shape_minus_2, group.shape_minus_1)
         if group.use_adjusted_lr:
-            param_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         param_factor = group.lr * param_factor * ops.sqrt(rank)
         row_sum_square_even = ops.square(even).sum(-1, keepdim=True)
         param_column_sum = ops.square(ops.sqrt(row_sum_square_even)).sum(-2, keepdim=True)
@@ -207,10 +193,8 @@ def update_matrix_viewed(
     else:
         exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
         exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = ops.div(ops.sqrt(v), denom_divisor) + group.eps_2
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.eps_2
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param = param - ops.div(param_factor * m, denom)
+        param = param - ops.div(param_factor * exp_avg, denom)
     return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)

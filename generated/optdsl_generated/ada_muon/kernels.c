@@ -90,10 +90,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                 exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real denom = op_sqrt(v) / denom_divisor + eps;
-                param = param - param_factor * m / denom;
+                real denom = op_sqrt(exp_avg_sq) / denom_divisor + eps;
+                param = param - param_factor * exp_avg / denom;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -186,7 +184,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 if (STOCHASTIC_CODES) words[i] = word;
                 real m = 0;
                 real v = 0;
-                real sign_m = 0;
                 real x_part = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -206,8 +203,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 if (FLAG_is_muon) {
                     m = op_lerp(m, grad, one_minus_beta1);
                     if (FLAG_signed) {
-                        sign_m = op_sign(m);
-                        x_part = sign_m;
+                        x_part = op_sign(m);
                     } else {
                         x_part = m;
                     }
@@ -329,8 +325,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real v = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
-                real output_2 = 0;
                 real denom = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -352,17 +346,13 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     m = op_lerp(m, grad, one_minus_beta1);
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    v = output_1;
-                    output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                    param = output_2;
+                    v = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    param = LOAD_HALF(FORMAT_output_2, output_2__at);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + eps;
-                    param = param - param_factor * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps;
+                    param = param - param_factor * exp_avg / denom;
                 }
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -448,7 +438,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real m = 0;
-                real sign_m = 0;
                 real x_part = 0;
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -461,8 +450,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                     m = LOAD_HALF(FORMAT_m, m_at);
                     m = op_lerp(m, grad, one_minus_beta1);
                     if (FLAG_signed) {
-                        sign_m = op_sign(m);
-                        x_part = sign_m;
+                        x_part = op_sign(m);
                     } else {
                         x_part = m;
                     }
@@ -522,34 +510,18 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta1 = frame->group[13];
     double step = 0;
     double one_minus_beta2_to_step = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double rank = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double columns = 0;
-    double param_part = 0;
     double param_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double denom_divisor = 0;
     if (FLAG_is_muon) {
         step = *frame->entry->step;
         one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
         SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
-        shape_minus_2_2 = shape_minus_2;
-        shape_minus_1_2 = shape_minus_1;
-        rank = op64_min(shape_minus_2_2, shape_minus_1_2);
-        new_rows = shape_minus_2;
-        new_columns = shape_minus_1;
-        rows = new_rows;
-        columns = new_columns;
+        rank = op64_min(shape_minus_2, shape_minus_1);
         if (FLAG_use_adjusted_lr) {
-            param_part = 0.2 * op64_sqrt(op64_max(rows, columns));
-            param_factor = param_part;
+            param_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
         } else {
-            sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns));
-            param_factor = sqrt_max_one_rows_over_columns;
+            param_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
         }
         param_factor = lr * param_factor * op64_sqrt(rank);
         SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -582,13 +554,11 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma omp simd reduction(+ : row_sum_square_even)
             for (int i = from; i < to; i++) {
                 real v = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 if (FLAG_is_muon) {
                     v = LOAD(FORMAT_v, v_at[i]);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
@@ -694,7 +664,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real v = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 real denom = 0;
@@ -721,18 +690,15 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     m = op_lerp(m, grad, one_minus_beta1);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     param = param - param_factor * (even / param_divisor);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -810,34 +776,18 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta1 = frame->group[13];
     double step = 0;
     double one_minus_beta2_to_step = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double rank = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double columns = 0;
-    double param_part = 0;
     double param_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double denom_divisor = 0;
     if (FLAG_is_muon) {
         step = *frame->entry->step;
         one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
         SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
-        shape_minus_2_2 = shape_minus_2;
-        shape_minus_1_2 = shape_minus_1;
-        rank = op64_min(shape_minus_2_2, shape_minus_1_2);
-        new_rows = shape_minus_2;
-        new_columns = shape_minus_1;
-        rows = new_rows;
-        columns = new_columns;
+        rank = op64_min(shape_minus_2, shape_minus_1);
         if (FLAG_use_adjusted_lr) {
-            param_part = 0.2 * op64_sqrt(op64_max(rows, columns));
-            param_factor = param_part;
+            param_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
         } else {
-            sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns));
-            param_factor = sqrt_max_one_rows_over_columns;
+            param_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
         }
         param_factor = lr * param_factor * op64_sqrt(rank);
         SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -871,13 +821,11 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma omp simd
             for (int i = from; i < to; i++) {
                 real v = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 if (FLAG_is_muon) {
                     v = LOAD(FORMAT_v, v_at[i]);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
@@ -983,7 +931,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real v = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 real denom = 0;
@@ -1010,18 +957,15 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     m = op_lerp(m, grad, one_minus_beta1);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     param = param - param_factor * (even / param_divisor);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -1099,34 +1043,18 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta1 = frame->group[13];
     double step = 0;
     double one_minus_beta2_to_step = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double rank = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double columns = 0;
-    double param_part = 0;
     double param_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double denom_divisor = 0;
     if (FLAG_is_muon) {
         step = *frame->entry->step;
         one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
         SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
-        shape_minus_2_2 = shape_minus_2;
-        shape_minus_1_2 = shape_minus_1;
-        rank = op64_min(shape_minus_2_2, shape_minus_1_2);
-        new_rows = shape_minus_2;
-        new_columns = shape_minus_1;
-        rows = new_rows;
-        columns = new_columns;
+        rank = op64_min(shape_minus_2, shape_minus_1);
         if (FLAG_use_adjusted_lr) {
-            param_part = 0.2 * op64_sqrt(op64_max(rows, columns));
-            param_factor = param_part;
+            param_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
         } else {
-            sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns));
-            param_factor = sqrt_max_one_rows_over_columns;
+            param_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
         }
         param_factor = lr * param_factor * op64_sqrt(rank);
         SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -1159,13 +1087,11 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma omp simd reduction(+ : row_sum_square_even)
             for (int i = from; i < to; i++) {
                 real v = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 if (FLAG_is_muon) {
                     v = LOAD(FORMAT_v, v_at[i]);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
@@ -1271,7 +1197,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real v = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 real denom = 0;
@@ -1298,18 +1223,15 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     m = op_lerp(m, grad, one_minus_beta1);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     param = param - param_factor * (even / param_divisor);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -1385,34 +1307,18 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta1 = frame->group[13];
     double step = 0;
     double one_minus_beta2_to_step = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double rank = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double columns = 0;
-    double param_part = 0;
     double param_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double denom_divisor = 0;
     if (FLAG_is_muon) {
         step = *frame->entry->step;
         one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
         SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
-        shape_minus_2_2 = shape_minus_2;
-        shape_minus_1_2 = shape_minus_1;
-        rank = op64_min(shape_minus_2_2, shape_minus_1_2);
-        new_rows = shape_minus_2;
-        new_columns = shape_minus_1;
-        rows = new_rows;
-        columns = new_columns;
+        rank = op64_min(shape_minus_2, shape_minus_1);
         if (FLAG_use_adjusted_lr) {
-            param_part = 0.2 * op64_sqrt(op64_max(rows, columns));
-            param_factor = param_part;
+            param_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
         } else {
-            sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns));
-            param_factor = sqrt_max_one_rows_over_columns;
+            param_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
         }
         param_factor = lr * param_factor * op64_sqrt(rank);
         SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -1476,7 +1382,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real v = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 real row_sum_square_even = 0;
@@ -1488,8 +1393,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real denom = 0;
                 if (FLAG_is_muon) {
                     v = LOAD_HALF(FORMAT_v, v_at);
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = output_1;
+                    direction = LOAD_HALF(FORMAT_output_1, output_1__at);
                     v = op_lerp(v, op_square(direction), one_minus_beta2);
                     even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
                     row_sum_square_even = op_square(even);
@@ -1519,10 +1423,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {

@@ -34,13 +34,12 @@ def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> S
         m_2 = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
         if group.signed:
             torch._foreach_sign_(m_2)
-            sign_m = m_2
-            x_part = sign_m
+            x_part = m_2
         else:
             x_part = m_2
     return {
-        "<input 1>": each.apply(torch.clone, v) if group.is_muon else None,
-        "<input 2>": each.apply(torch.clone, param_2) if group.is_muon else None,
+        "<input 1>": v if group.is_muon else None,
+        "<input 2>": param_2 if group.is_muon else None,
         "<input 3>": x_part if group.is_muon else None,
     }
 
@@ -73,17 +72,15 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.eps, denom))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return {
-        "param": each.apply(torch.clone, param),
+        "param": param,
         "m": m if group.is_muon else None,
-        "v": each.apply(torch.clone, v) if group.is_muon else None,
+        "v": v if group.is_muon else None,
         "exp_avg": exp_avg if not group.is_muon else None,
         "exp_avg_sq": exp_avg_sq if not group.is_muon else None,
     }
@@ -100,8 +97,7 @@ def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards:
         m_2 = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
         if group.signed:
             torch._foreach_sign_(m_2)
-            sign_m = m_2
-            x_part = sign_m
+            x_part = m_2
         else:
             x_part = m_2
     return {"<input 1>": x_part if group.is_muon else None}
@@ -112,19 +108,11 @@ def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards
     output_1 = shards.load("<output 1>")
     if group.is_muon:
         one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
-        shape_minus_2 = group.shape_minus_2
-        shape_minus_1 = group.shape_minus_1
-        rank = ops.minimum(shape_minus_2, shape_minus_1)
-        new_rows = group.shape_minus_2
-        new_columns = group.shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(group.shape_minus_2, group.shape_minus_1)
         if group.use_adjusted_lr:
-            param_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         param_factor = group.lr * param_factor * ops.sqrt(rank)
         direction = output_1
         scratch = torch._foreach_mul(direction, direction)
@@ -194,12 +182,10 @@ def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.eps_2, denom))
-        scratch = torch._foreach_mul(m, each.operands(param_factor_2, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor_2, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return {
         "param": param,

@@ -28,12 +28,10 @@ def update_vector(
         param.mul_(group.decay)
     exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
     exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = v.sqrt().div_(denom_divisor).add_(group.eps)
+    denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.eps)
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
+    param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -75,8 +73,7 @@ def update_matrix_before(
     if group.is_muon:
         m_2 = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
         if group.signed:
-            sign_m = m_2.sign_()
-            x_part = sign_m
+            x_part = m_2.sign_()
         else:
             x_part = m_2
     return (
@@ -85,8 +82,8 @@ def update_matrix_before(
         v,
         exp_avg,
         exp_avg_sq,
-        v.clone() if group.is_muon else None,
-        param_2.clone() if group.is_muon else None,
+        v if group.is_muon else None,
+        param_2 if group.is_muon else None,
         x_part if group.is_muon else None,
         output_1,
         output_2,
@@ -133,24 +130,11 @@ def update_matrix(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
-    return (
-        param.clone(),
-        m,
-        v.clone() if group.is_muon else None,
-        exp_avg,
-        exp_avg_sq,
-        input_1,
-        input_2,
-        input_3,
-        output_1,
-        output_2,
-    )
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, input_2, input_3, output_1, output_2)
 
 
 def update_matrix_viewed_before(
@@ -173,8 +157,7 @@ def update_matrix_viewed_before(
     if group.is_muon:
         m_2 = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
         if group.signed:
-            sign_m = m_2.sign_()
-            x_part = sign_m
+            x_part = m_2.sign_()
         else:
             x_part = m_2
     return (param, m, v, exp_avg, exp_avg_sq, x_part if group.is_muon else None, output_1)
@@ -205,19 +188,11 @@ def update_matrix_viewed(
         v.lerp_(direction.square(), ops.fit(group.one_minus_beta2, like))
         one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
         even = direction.div(v.div(one_minus_beta2_to_step).sqrt_().add_(group.eps))
-        shape_minus_2 = group.shape_minus_2
-        shape_minus_1 = group.shape_minus_1
-        rank = ops.minimum(shape_minus_2, shape_minus_1)
-        new_rows = group.shape_minus_2
-        new_columns = group.shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(group.shape_minus_2, group.shape_minus_1)
         if group.use_adjusted_lr:
-            param_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         param_factor = group.lr * param_factor * ops.sqrt(rank)
         row_sum_square_even = ops.sum_of_squares(even, axis=-1)
         param_column_sum = ops.sum_of_squares(row_sum_square_even.sqrt_(), axis=-2)
@@ -226,12 +201,10 @@ def update_matrix_viewed(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.eps_2)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.eps_2)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)
 
 
@@ -248,12 +221,10 @@ def update_vector_capturable(
         param.mul_(group.decay)
     exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
     exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = v.sqrt().div_(denom_divisor).add_(group.eps)
+    denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.eps)
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
+    param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -296,8 +267,7 @@ def update_matrix_before_capturable(
     if group.is_muon:
         m_2 = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
         if group.signed:
-            sign_m = m_2.sign_()
-            x_part = sign_m
+            x_part = m_2.sign_()
         else:
             x_part = m_2
     return (
@@ -306,8 +276,8 @@ def update_matrix_before_capturable(
         v,
         exp_avg,
         exp_avg_sq,
-        v.clone() if group.is_muon else None,
-        param_2.clone() if group.is_muon else None,
+        v if group.is_muon else None,
+        param_2 if group.is_muon else None,
         x_part if group.is_muon else None,
         output_1,
         output_2,
@@ -355,24 +325,11 @@ def update_matrix_capturable(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
-    return (
-        param.clone(),
-        m,
-        v.clone() if group.is_muon else None,
-        exp_avg,
-        exp_avg_sq,
-        input_1,
-        input_2,
-        input_3,
-        output_1,
-        output_2,
-    )
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, input_2, input_3, output_1, output_2)
 
 
 def update_matrix_viewed_before_capturable(
@@ -396,8 +353,7 @@ def update_matrix_viewed_before_capturable(
     if group.is_muon:
         m_2 = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
         if group.signed:
-            sign_m = m_2.sign_()
-            x_part = sign_m
+            x_part = m_2.sign_()
         else:
             x_part = m_2
     return (param, m, v, exp_avg, exp_avg_sq, x_part if group.is_muon else None, output_1)
@@ -429,19 +385,11 @@ def update_matrix_viewed_capturable(
         v.lerp_(direction.square(), ops.fit(group.one_minus_beta2, like))
         one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
         even = direction.div(v.div(one_minus_beta2_to_step).sqrt_().add_(group.eps))
-        shape_minus_2 = group.shape_minus_2
-        shape_minus_1 = group.shape_minus_1
-        rank = ops.minimum(shape_minus_2, shape_minus_1)
-        new_rows = group.shape_minus_2
-        new_columns = group.shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(group.shape_minus_2, group.shape_minus_1)
         if group.use_adjusted_lr:
-            param_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         param_factor = group.lr * param_factor * ops.sqrt(rank)
         row_sum_square_even = ops.sum_of_squares(even, axis=-1)
         param_column_sum = ops.sum_of_squares(row_sum_square_even.sqrt_(), axis=-2)
@@ -450,10 +398,8 @@ def update_matrix_viewed_capturable(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.eps_2)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.eps_2)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)

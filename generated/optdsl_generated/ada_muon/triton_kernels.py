@@ -220,10 +220,8 @@ def vector_element_0(
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
         exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = ops.div(ops.sqrt(v), denom_divisor) + eps
-        param = param - ops.div(param_factor * m, denom)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + eps
+        param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -291,8 +289,7 @@ def matrix_before_element_0(
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
             if SIGNED:
-                sign_m = ops.sign(m)
-                x_part = sign_m
+                x_part = ops.sign(m)
             else:
                 x_part = m
 
@@ -372,8 +369,8 @@ def matrix_element_0(
         if IS_MUON:
             m = memory.load_elements(m_slot, at_param, MatrixFields.m, config)
             v = memory.load_elements(v_slot, at_param, MatrixFields.v, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
-            output_2 = memory.load_elements(output_2_slot, at_param, MatrixFields.output_2, config)
+            v = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            param_2 = memory.load_elements(output_2_slot, at_param, MatrixFields.output_2, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
@@ -386,15 +383,12 @@ def matrix_element_0(
             param = param * decay
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
-            v = output_1
-            param = output_2
+            param = param_2
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + eps
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + eps
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -456,8 +450,7 @@ def matrix_viewed_before_element_0(
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
             if SIGNED:
-                sign_m = ops.sign(m)
-                x_part = sign_m
+                x_part = ops.sign(m)
             else:
                 x_part = m
 
@@ -485,19 +478,11 @@ def matrix_viewed_tensor_0(
 
     if IS_MUON:
         one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
-        shape_minus_2_2 = shape_minus_2
-        shape_minus_1_2 = shape_minus_1
-        rank = ops.minimum(shape_minus_2_2, shape_minus_1_2)
-        new_rows = shape_minus_2
-        new_columns = shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(shape_minus_2, shape_minus_1)
         if USE_ADJUSTED_LR:
-            param_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
         param_factor = lr * param_factor * ops.sqrt(rank)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
@@ -532,10 +517,9 @@ def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, IS_M
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
             v = memory.load_elements(v_slot, at_param, MatrixViewedFields.v, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
 
         if IS_MUON:
-            direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
             reductions.write(row_sum_square_even_out, "sum", "row", tile, ops.square(even), at_element)
@@ -642,7 +626,7 @@ def matrix_viewed_element_2(
         if IS_MUON:
             m = memory.load_elements(m_slot, at_param, MatrixViewedFields.m, config)
             v = memory.load_elements(v_slot, at_param, MatrixViewedFields.v, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
@@ -655,17 +639,14 @@ def matrix_viewed_element_2(
             param = param * decay
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
-            direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
             param = param - param_factor * ops.div(even, param_divisor)
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + eps_2
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + eps_2
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -696,19 +677,11 @@ def matrix_viewed_small_tensor_0(
 
     if IS_MUON:
         one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
-        shape_minus_2_2 = shape_minus_2
-        shape_minus_1_2 = shape_minus_1
-        rank = ops.minimum(shape_minus_2_2, shape_minus_1_2)
-        new_rows = shape_minus_2
-        new_columns = shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(shape_minus_2, shape_minus_1)
         if USE_ADJUSTED_LR:
-            param_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
         param_factor = lr * param_factor * ops.sqrt(rank)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
@@ -774,8 +747,7 @@ def matrix_viewed_small_matrices_0(
 
     if IS_MUON:
         v = memory.load_elements(v_slot, at_param, MatrixViewedSmallFields.v, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
-        direction = output_1
+        direction = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
         v = ops.lerp(v, ops.square(direction), one_minus_beta2)
         even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
         row_sum_square_even = reductions.along("sum", ops.square(even), at_element, config, axis=-1)
@@ -800,10 +772,8 @@ def matrix_viewed_small_matrices_0(
     else:
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
         exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = ops.div(ops.sqrt(v), denom_divisor) + eps_2
-        param = param - ops.div(param_factor * m, denom)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + eps_2
+        param = param - ops.div(param_factor * exp_avg, denom)
 
     words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
@@ -834,19 +804,11 @@ def matrix_viewed_transposed_tensor_0(
 
     if IS_MUON:
         one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
-        shape_minus_2_2 = shape_minus_2
-        shape_minus_1_2 = shape_minus_1
-        rank = ops.minimum(shape_minus_2_2, shape_minus_1_2)
-        new_rows = shape_minus_2
-        new_columns = shape_minus_1
-        rows = new_rows
-        columns = new_columns
+        rank = ops.minimum(shape_minus_2, shape_minus_1)
         if USE_ADJUSTED_LR:
-            param_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
-            param_factor = param_part
+            param_factor = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-            param_factor = sqrt_max_one_rows_over_columns
+            param_factor = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
         param_factor = lr * param_factor * ops.sqrt(rank)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
@@ -884,10 +846,9 @@ def matrix_viewed_transposed_element_0(table, programs, numbers, config: tl.cons
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
             v = memory.load_elements(v_slot, at_param, MatrixViewedTransposedFields.v, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
 
         if IS_MUON:
-            direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
             row_sum_square_even = reductions.add("sum", row_sum_square_even, ops.square(even), at_element)
@@ -1007,7 +968,7 @@ def matrix_viewed_transposed_element_2(
         if IS_MUON:
             m = memory.load_elements(m_slot, at_param, MatrixViewedTransposedFields.m, config)
             v = memory.load_elements(v_slot, at_param, MatrixViewedTransposedFields.v, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(
@@ -1022,17 +983,14 @@ def matrix_viewed_transposed_element_2(
             param = param * decay
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
-            direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
             param = param - param_factor * ops.div(even, param_divisor)
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + eps_2
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + eps_2
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

@@ -36,15 +36,13 @@ def update_any(
     elif group.has_weight_decay_2:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     torch._foreach_mul_(exp_avg_var, each.numbers(group.beta2, exp_avg_var))
-    scratch = torch._foreach_sub(grad, m)
+    scratch = torch._foreach_sub(grad, exp_avg)
     torch._foreach_mul_(scratch, scratch)
     torch._foreach_add_(exp_avg_var, scratch, alpha=each.numbers(group.one_minus_beta2, exp_avg_var))
     torch._foreach_add_(exp_avg_var, each.numbers(group.eps, exp_avg_var))
     if group.amsgrad:
         torch._foreach_clamp_min_(max_exp_avg_var, exp_avg_var)
-        max_exp_avg_var_2 = max_exp_avg_var
         variance = max_exp_avg_var
     else:
         variance = exp_avg_var
@@ -52,23 +50,22 @@ def update_any(
     if group.rectify:
         faded = ops.power(group.beta2, step)
         rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
-        condition = rho >= 5.0
-        if condition:
+        if rho >= 5.0:
             rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
             step_size = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
             scratch = torch._foreach_sqrt(exp_avg_var)
             torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
-            torch._foreach_addcdiv_(param, m, scratch, value=each.numbers(-step_size, param))
+            torch._foreach_addcdiv_(param, exp_avg, scratch, value=each.numbers(-step_size, param))
         else:
-            torch._foreach_add_(param, m, alpha=each.numbers(-step_size, param))
+            torch._foreach_add_(param, exp_avg, alpha=each.numbers(-step_size, param))
     else:
         sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
         # The root comes first: v over a small correction can overflow.
         denominator = torch._foreach_sqrt(variance)
         torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
         torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
-        torch._foreach_addcdiv_(param, m, denominator, value=each.numbers(-step_size, param))
-    return (param, exp_avg, exp_avg_var, max_exp_avg_var_2 if group.amsgrad else None)
+        torch._foreach_addcdiv_(param, exp_avg, denominator, value=each.numbers(-step_size, param))
+    return (param, exp_avg, exp_avg_var, max_exp_avg_var)
 
 
 def update_any_capturable(
@@ -93,16 +90,14 @@ def update_any_capturable(
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     torch._foreach_mul_(exp_avg_var, each.operands(group.beta2, exp_avg_var))
-    scratch = torch._foreach_sub(grad, m)
+    scratch = torch._foreach_sub(grad, exp_avg)
     torch._foreach_mul_(scratch, scratch)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_var, scratch)
     torch._foreach_add_(exp_avg_var, each.operands(group.eps, exp_avg_var))
     if group.amsgrad:
         torch._foreach_clamp_min_(max_exp_avg_var, exp_avg_var)
-        max_exp_avg_var_2 = max_exp_avg_var
         variance = max_exp_avg_var
     else:
         variance = exp_avg_var
@@ -113,11 +108,11 @@ def update_any_capturable(
         condition = rho >= 5.0
         rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
         step_size_2 = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-        scratch = torch._foreach_mul(m, each.operands(step_size_2, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(step_size_2, exp_avg))
         scratch_2 = torch._foreach_sqrt(exp_avg_var)
         torch._foreach_add_(scratch_2, each.operands(group.eps, scratch_2))
         param_2 = torch._foreach_addcdiv(param, scratch, scratch_2, value=-1.0)
-        scratch = torch._foreach_mul(m, each.operands(step_size, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(step_size, exp_avg))
         torch._foreach_sub_(param, scratch)
         param = each.apply(torch.where, each.tensors(condition, like), param_2, param)
     else:
@@ -126,6 +121,6 @@ def update_any_capturable(
         denominator = torch._foreach_sqrt(variance)
         torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
         torch._foreach_add_(denominator, each.operands(group.eps, denominator))
-        scratch = torch._foreach_mul(m, each.operands(step_size, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(step_size, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denominator, value=-1.0)
-    return (param, exp_avg, exp_avg_var, max_exp_avg_var_2 if group.amsgrad else None)
+    return (param, exp_avg, exp_avg_var, max_exp_avg_var)

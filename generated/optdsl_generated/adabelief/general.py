@@ -35,11 +35,9 @@ def update_any(
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
-    m = exp_avg
-    exp_avg_var = group.beta2 * exp_avg_var + group.one_minus_beta2 * ops.square(grad - m) + group.eps
+    exp_avg_var = group.beta2 * exp_avg_var + group.one_minus_beta2 * ops.square(grad - exp_avg) + group.eps
     if group.amsgrad:
         max_exp_avg_var = ops.maximum(max_exp_avg_var, exp_avg_var)
-        max_exp_avg_var_2 = max_exp_avg_var
         variance = max_exp_avg_var
     else:
         variance = exp_avg_var
@@ -64,18 +62,18 @@ def update_any(
         param_2 = (
             ops.only_where(condition, param)
             - ops.div(
-                step_size_2 * ops.only_where(condition, m),
+                step_size_2 * ops.only_where(condition, exp_avg),
                 ops.sqrt(ops.only_where(condition, exp_avg_var)) + ops.only_where(condition, group.eps),
             )
         )
         param = (
             ops.only_where(ops.negation(condition), param)
-            - ops.only_where(ops.negation(condition), step_size) * ops.only_where(ops.negation(condition), m)
+            - ops.only_where(ops.negation(condition), step_size) * ops.only_where(ops.negation(condition), exp_avg)
         )
         param = ops.where(condition, param_2, param)
     else:
         sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
         # The root comes first: v over a small correction can overflow.
         denominator = ops.div(ops.sqrt(variance), sqrt_one_minus_beta2_to_step) + group.eps
-        param = param - ops.div(step_size * m, denominator)
-    return (param, exp_avg, exp_avg_var, max_exp_avg_var_2 if group.amsgrad else None)
+        param = param - ops.div(step_size * exp_avg, denominator)
+    return (param, exp_avg, exp_avg_var, max_exp_avg_var)

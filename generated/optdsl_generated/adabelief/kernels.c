@@ -95,7 +95,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_param = 0;
             uint32_t first_exp_avg = 0;
             uint32_t first_exp_avg_var = 0;
-            uint32_t first_max_exp_avg_var_2 = 0;
+            uint32_t first_max_exp_avg_var = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
@@ -103,7 +103,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real max_exp_avg_var = 0;
-                real max_exp_avg_var_2 = 0;
                 real variance = 0;
                 real param_2 = 0;
                 real denominator = 0;
@@ -128,29 +127,27 @@ static void each_element(const Frame *frame, int64_t job_number)
                     grad = grad + weight_decay * param;
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                real m = exp_avg;
-                exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * op_square(grad - m) + eps;
+                exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * op_square(grad - exp_avg) + eps;
                 if (FLAG_amsgrad) {
                     max_exp_avg_var = op_max(max_exp_avg_var, exp_avg_var);
-                    max_exp_avg_var_2 = max_exp_avg_var;
                     variance = max_exp_avg_var;
                 } else {
                     variance = exp_avg_var;
                 }
                 if (FLAG_rectify) {
-                    param_2 = param - step_size * m / (op_sqrt(exp_avg_var) + eps);
-                    param = param - step_size_2 * m;
+                    param_2 = param - step_size * exp_avg / (op_sqrt(exp_avg_var) + eps);
+                    param = param - step_size_2 * exp_avg;
                     param = condition ? param_2 : param;
                 } else {
                     /* The root comes first: v over a small correction can overflow. */
                     denominator = op_sqrt(variance) / sqrt_one_minus_beta2_to_step + eps;
-                    param = param - step_size_2 * m / denominator;
+                    param = param - step_size_2 * exp_avg / denominator;
                 }
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_var, exp_avg_var_at, first_exp_avg_var, exp_avg_var, NOISE(word, SLOT_exp_avg_var));
                 if (FLAG_amsgrad) {
-                    STORE_HALF(FORMAT_max_exp_avg_var, max_exp_avg_var_at, first_max_exp_avg_var_2, max_exp_avg_var_2, NOISE(word, SLOT_max_exp_avg_var));
+                    STORE_HALF(FORMAT_max_exp_avg_var, max_exp_avg_var_at, first_max_exp_avg_var, max_exp_avg_var, NOISE(word, SLOT_max_exp_avg_var));
                 }
             }
         }

@@ -37,13 +37,11 @@ def update_any(
     elif group.has_weight_decay_2:
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     exp_avg_var.mul_(group.beta2).add_(
-        grad.sub(m).square_(), alpha=ops.fit(group.one_minus_beta2, like)
+        grad.sub(exp_avg).square_(), alpha=ops.fit(group.one_minus_beta2, like)
     ).add_(group.eps)
     if group.amsgrad:
         max_exp_avg_var.clamp_min_(exp_avg_var)
-        max_exp_avg_var_2 = max_exp_avg_var
         variance = max_exp_avg_var
     else:
         variance = exp_avg_var
@@ -51,19 +49,18 @@ def update_any(
     if group.rectify:
         faded = ops.power(group.beta2, step)
         rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
-        condition = rho >= 5.0
-        if condition:
+        if rho >= 5.0:
             rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
             step_size = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-            param.addcdiv_(m, exp_avg_var.sqrt().add_(group.eps), value=ops.fit(-step_size, like))
+            param.addcdiv_(exp_avg, exp_avg_var.sqrt().add_(group.eps), value=ops.fit(-step_size, like))
         else:
-            param.add_(m, alpha=ops.fit(-step_size, like))
+            param.add_(exp_avg, alpha=ops.fit(-step_size, like))
     else:
         sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
         # The root comes first: v over a small correction can overflow.
         denominator = variance.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
-        param.addcdiv_(m, denominator, value=ops.fit(-step_size, like))
-    return (param, exp_avg, exp_avg_var, max_exp_avg_var_2 if group.amsgrad else None)
+        param.addcdiv_(exp_avg, denominator, value=ops.fit(-step_size, like))
+    return (param, exp_avg, exp_avg_var, max_exp_avg_var)
 
 
 def update_any_capturable(
@@ -87,11 +84,9 @@ def update_any_capturable(
     elif group.has_weight_decay_2:
         grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
-    exp_avg_var.mul_(group.beta2).add_(grad.sub(m).square_().mul_(group.one_minus_beta2)).add_(group.eps)
+    exp_avg_var.mul_(group.beta2).add_(grad.sub(exp_avg).square_().mul_(group.one_minus_beta2)).add_(group.eps)
     if group.amsgrad:
         max_exp_avg_var.clamp_min_(exp_avg_var)
-        max_exp_avg_var_2 = max_exp_avg_var
         variance = max_exp_avg_var
     else:
         variance = exp_avg_var
@@ -102,12 +97,12 @@ def update_any_capturable(
         condition = rho >= 5.0
         rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
         step_size_2 = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-        param_2 = param.addcdiv(m.mul(step_size_2), exp_avg_var.sqrt().add_(group.eps), value=-1.0)
-        param.sub_(m.mul(step_size))
+        param_2 = param.addcdiv(exp_avg.mul(step_size_2), exp_avg_var.sqrt().add_(group.eps), value=-1.0)
+        param.sub_(exp_avg.mul(step_size))
         param = torch.where(ops.tensor(condition, like), param_2, param)
     else:
         sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
         # The root comes first: v over a small correction can overflow.
         denominator = variance.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
-        param.addcdiv_(m.mul(step_size), denominator, value=-1.0)
-    return (param, exp_avg, exp_avg_var, max_exp_avg_var_2 if group.amsgrad else None)
+        param.addcdiv_(exp_avg.mul(step_size), denominator, value=-1.0)
+    return (param, exp_avg, exp_avg_var, max_exp_avg_var)

@@ -139,22 +139,20 @@ def any_element_0(
         elif HAS_WEIGHT_DECAY_2:
             grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
-        m = exp_avg
-        exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * ops.square(grad - m) + eps
+        exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * ops.square(grad - exp_avg) + eps
         if AMSGRAD:
             max_exp_avg_var = ops.maximum(max_exp_avg_var, exp_avg_var)
-            max_exp_avg_var_2 = max_exp_avg_var
             variance = max_exp_avg_var
         else:
             variance = exp_avg_var
         if RECTIFY:
-            param_2 = param - ops.div(step_size * m, ops.sqrt(exp_avg_var) + eps)
-            param = param - step_size_2 * m
+            param_2 = param - ops.div(step_size * exp_avg, ops.sqrt(exp_avg_var) + eps)
+            param = param - step_size_2 * exp_avg
             param = tl.where(condition, param_2, param)
         else:
             # The root comes first: v over a small correction can overflow.
             denominator = ops.div(ops.sqrt(variance), sqrt_one_minus_beta2_to_step) + eps
-            param = param - ops.div(step_size_2 * m, denominator)
+            param = param - ops.div(step_size_2 * exp_avg, denominator)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -163,7 +161,7 @@ def any_element_0(
         memory.store_elements(exp_avg_var_slot, at_param, exp_avg_var, words, AnyFields.exp_avg_var, config)
         if AMSGRAD:
             memory.store_elements(
-                max_exp_avg_var_slot, at_param, max_exp_avg_var_2, words, AnyFields.max_exp_avg_var, config
+                max_exp_avg_var_slot, at_param, max_exp_avg_var, words, AnyFields.max_exp_avg_var, config
             )
 
 

@@ -28,12 +28,10 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     scratch = torch._foreach_mul(grad, grad)
-    variance_2 = torch._foreach_lerp(variance, scratch, each.operands(weight, variance))
-    torch._foreach_rsqrt_(variance_2)
-    scale = variance_2
-    torch._foreach_clamp_max_(scale, each.operands(group.one_over_floor, scale))
-    torch._foreach_mul_(scale, grad)
-    direction = scale
+    direction = torch._foreach_lerp(variance, scratch, each.operands(weight, variance))
+    torch._foreach_rsqrt_(direction)
+    torch._foreach_clamp_max_(direction, each.operands(group.one_over_floor, direction))
+    torch._foreach_mul_(direction, grad)
     sum_square_param = each.stack(each.sum_of_squares(param))
     sum_square_direction = each.stack(each.sum_of_squares(direction))
     shards.kept["weight"] = weight
@@ -59,10 +57,9 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_neg(grad)
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(variance, scratch, each.operands(weight, variance))
-    scale = torch._foreach_rsqrt(variance)
-    torch._foreach_clamp_max_(scale, each.operands(group.one_over_floor, scale))
-    torch._foreach_mul_(scale, grad)
-    direction = scale
+    direction = torch._foreach_rsqrt(variance)
+    torch._foreach_clamp_max_(direction, each.operands(group.one_over_floor, direction))
+    torch._foreach_mul_(direction, grad)
     torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
     torch._foreach_mul_(direction, each.operands(param_factor, direction))
     torch._foreach_sub_(param, direction)
@@ -120,17 +117,15 @@ def matrix_round_2(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     row_share_divisor = torch._foreach_div(column_sum_row_var, each.operands(rows, column_sum_row_var))
     torch._foreach_clamp_min_(row_share_divisor, each.operands(group.floor, row_share_divisor))
     # Normalise the rows first: row_var * col_var can overflow.
-    row_share = torch._foreach_div(row_var, row_share_divisor)
-    torch._foreach_rsqrt_(row_share)
-    rsqrt_row_share = row_share
+    rsqrt_row_share = torch._foreach_div(row_var, row_share_divisor)
+    torch._foreach_rsqrt_(rsqrt_row_share)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    scale = torch._foreach_mul(rsqrt_row_share, rsqrt_col_var)
-    torch._foreach_clamp_max_(scale, each.operands(group.one_over_floor, scale))
-    torch._foreach_mul_(scale, grad)
-    direction = scale
+    direction = torch._foreach_mul(rsqrt_row_share, rsqrt_col_var)
+    torch._foreach_clamp_max_(direction, each.operands(group.one_over_floor, direction))
+    torch._foreach_mul_(direction, grad)
     sum_square_param = each.stack(each.sum_of_squares(param))
     sum_square_direction = each.stack(each.sum_of_squares(direction))
     shards.kept["rsqrt_row_share"] = rsqrt_row_share
@@ -153,10 +148,9 @@ def matrix_round_3(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    scale = torch._foreach_mul(rsqrt_row_share, rsqrt_col_var)
-    torch._foreach_clamp_max_(scale, each.operands(group.one_over_floor, scale))
-    torch._foreach_mul_(scale, grad)
-    direction = scale
+    direction = torch._foreach_mul(rsqrt_row_share, rsqrt_col_var)
+    torch._foreach_clamp_max_(direction, each.operands(group.one_over_floor, direction))
+    torch._foreach_mul_(direction, grad)
     torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
     torch._foreach_mul_(direction, each.operands(param_factor, direction))
     torch._foreach_sub_(param, direction)

@@ -38,17 +38,17 @@ def update_any(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     if group.amsgrad:
-        torch._foreach_clamp_min_(max_exp_avg_sq, v)
+        torch._foreach_clamp_min_(max_exp_avg_sq, exp_avg_sq)
         v = max_exp_avg_sq
+    else:
+        v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     rsqrt_one_minus_beta2_to_step = ops.rsqrt(1.0 - ops.power(group.beta2, step))
     denom = torch._foreach_sqrt(v)
     torch._foreach_mul_(denom, each.numbers(rsqrt_one_minus_beta2_to_step, denom))
     torch._foreach_add_(denom, each.numbers(group.eps, denom))
-    torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-step_size, param))
+    torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-step_size, param))
     return (param, exp_avg, exp_avg_sq, max_exp_avg_sq)
 
 
@@ -77,16 +77,16 @@ def update_any_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     if group.amsgrad:
-        torch._foreach_clamp_min_(max_exp_avg_sq, v)
+        torch._foreach_clamp_min_(max_exp_avg_sq, exp_avg_sq)
         v = max_exp_avg_sq
+    else:
+        v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     rsqrt_one_minus_beta2_to_step = ops.rsqrt(1.0 - ops.power(group.beta2, step))
     denom = torch._foreach_sqrt(v)
     torch._foreach_mul_(denom, each.operands(rsqrt_one_minus_beta2_to_step, denom))
     torch._foreach_add_(denom, each.operands(group.eps, denom))
-    scratch = torch._foreach_mul(m, each.operands(step_size, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(step_size, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq, max_exp_avg_sq)

@@ -36,13 +36,13 @@ def update_any(
         grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     if group.amsgrad:
-        max_exp_avg_sq = ops.maximum(max_exp_avg_sq, v)
+        max_exp_avg_sq = ops.maximum(max_exp_avg_sq, exp_avg_sq)
         v = max_exp_avg_sq
+    else:
+        v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     rsqrt_one_minus_beta2_to_step = ops.rsqrt(1.0 - ops.power(group.beta2, step))
     denom = ops.sqrt(v) * rsqrt_one_minus_beta2_to_step + group.eps
-    param = param - ops.div(step_size * m, denom)
+    param = param - ops.div(step_size * exp_avg, denom)
     return (param, exp_avg, exp_avg_sq, max_exp_avg_sq)

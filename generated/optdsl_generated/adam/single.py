@@ -37,15 +37,15 @@ def update_any(
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     if group.amsgrad:
-        max_exp_avg_sq.clamp_min_(v)
+        max_exp_avg_sq.clamp_min_(exp_avg_sq)
         v = max_exp_avg_sq
+    else:
+        v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     rsqrt_one_minus_beta2_to_step = ops.rsqrt(1.0 - ops.power(group.beta2, step))
     denom = v.sqrt().mul_(rsqrt_one_minus_beta2_to_step).add_(group.eps)
-    param.addcdiv_(m, denom, value=ops.fit(-step_size, like))
+    param.addcdiv_(exp_avg, denom, value=ops.fit(-step_size, like))
     return (param, exp_avg, exp_avg_sq, max_exp_avg_sq)
 
 
@@ -71,13 +71,13 @@ def update_any_capturable(
         grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     if group.amsgrad:
-        max_exp_avg_sq.clamp_min_(v)
+        max_exp_avg_sq.clamp_min_(exp_avg_sq)
         v = max_exp_avg_sq
+    else:
+        v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     rsqrt_one_minus_beta2_to_step = ops.rsqrt(1.0 - ops.power(group.beta2, step))
     denom = v.sqrt().mul_(rsqrt_one_minus_beta2_to_step).add_(group.eps)
-    param.addcdiv_(m.mul(step_size), denom, value=-1.0)
+    param.addcdiv_(exp_avg.mul(step_size), denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq, max_exp_avg_sq)

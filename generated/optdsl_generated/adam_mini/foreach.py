@@ -38,11 +38,9 @@ def update_vector(
         squares = v
     else:
         sum_square_grad = each.stack(each.sum_of_squares(grad), "cpu")
-        numel = group.numel
-        x = ops.div(sum_square_grad, numel)
+        x = ops.div(sum_square_grad, group.numel)
         vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-        squares = vmean
-        squares = each.apply(ops.spread, each.tensors(squares, like), like, level="element")
+        squares = each.apply(ops.spread, each.tensors(vmean, like), like, level="element")
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -75,7 +73,7 @@ def update_rank2_before(
         param_2 = torch._foreach_mul(param, each.numbers(group.decay, param))
     else:
         param_2 = param
-    return (param, m, grad, m_2, each.apply(torch.clone, param_2), output_1)
+    return (param, m, grad, m_2, param_2, output_1)
 
 
 def update_rank2(
@@ -95,7 +93,7 @@ def update_rank2(
         grad = torch._foreach_neg(grad)
     torch._foreach_lerp_(m, grad, each.numbers(group.one_minus_beta1, m))
     param = output_1
-    return (each.apply(torch.clone, param), m, input_1, input_2, input_3, output_1)
+    return (param, m, input_1, input_2, input_3, output_1)
 
 
 def update_rank2_viewed(
@@ -106,17 +104,14 @@ def update_rank2_viewed(
     if group.maximize:
         grad = torch._foreach_neg(grad)
     torch._foreach_lerp_(m, grad, each.numbers(group.one_minus_beta1, m))
-    row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    columns = group.columns
-    torch._foreach_div_(row_sum_square_grad, each.numbers(columns, row_sum_square_grad))
-    x = row_sum_square_grad
+    x = each.sum_of_squares(grad, axis=-1)
+    torch._foreach_div_(x, each.numbers(group.columns, x))
     torch._foreach_lerp_(vmean, x, each.numbers(group.one_minus_beta2, vmean))
-    squares = vmean
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(squares)
+    denominator = torch._foreach_sqrt(vmean)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
@@ -148,11 +143,9 @@ def update_vector_capturable(
         squares = v
     else:
         sum_square_grad = each.stack(each.sum_of_squares(grad))
-        numel = group.numel
-        x = ops.div(sum_square_grad, numel)
+        x = ops.div(sum_square_grad, group.numel)
         vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-        squares = vmean
-        squares = each.apply(ops.spread, each.tensors(squares, like), like, level="element")
+        squares = each.apply(ops.spread, each.tensors(vmean, like), like, level="element")
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -187,7 +180,7 @@ def update_rank2_before_capturable(
         param_2 = torch._foreach_mul(param, each.operands(group.decay, param))
     else:
         param_2 = param
-    return (param, m, grad, m_2, each.apply(torch.clone, param_2), output_1)
+    return (param, m, grad, m_2, param_2, output_1)
 
 
 def update_rank2_capturable(
@@ -208,7 +201,7 @@ def update_rank2_capturable(
         grad = torch._foreach_neg(grad)
     torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
     param = output_1
-    return (each.apply(torch.clone, param), m, input_1, input_2, input_3, output_1)
+    return (param, m, input_1, input_2, input_3, output_1)
 
 
 def update_rank2_viewed_capturable(
@@ -220,17 +213,14 @@ def update_rank2_viewed_capturable(
     if group.maximize:
         grad = torch._foreach_neg(grad)
     torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
-    row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    columns = group.columns
-    torch._foreach_div_(row_sum_square_grad, each.operands(columns, row_sum_square_grad))
-    x = row_sum_square_grad
+    x = each.sum_of_squares(grad, axis=-1)
+    torch._foreach_div_(x, each.operands(group.columns, x))
     torch._foreach_lerp_(vmean, x, each.operands(group.one_minus_beta2, vmean))
-    squares = vmean
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(squares)
+    denominator = torch._foreach_sqrt(vmean)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))

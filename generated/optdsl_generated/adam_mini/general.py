@@ -29,11 +29,9 @@ def update_vector(
         squares = v
     else:
         sum_square_grad = ops.square(grad).sum().double()
-        numel = group.numel
-        x = ops.div(sum_square_grad, numel)
+        x = ops.div(sum_square_grad, group.numel)
         vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-        squares = vmean
-        squares = ops.spread(squares, like, "element")
+        squares = ops.spread(vmean, like, "element")
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -94,15 +92,13 @@ def update_rank2_viewed(
         grad = -grad
     m = ops.lerp(m, grad, group.one_minus_beta1)
     row_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-    columns = group.columns
-    x = ops.div(row_sum_square_grad, columns)
+    x = ops.div(row_sum_square_grad, group.columns)
     vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-    squares = vmean
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + group.eps
+    denominator = ops.div(ops.sqrt(vmean), sqrt_one_minus_beta2_to_step) + group.eps
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     param = param - ops.div(lr_over_one_minus_beta1_to_step * m, denominator)
     return (param, m, vmean)

@@ -35,10 +35,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta2 = frame->group[2];
     const double lr = frame->group[7];
     const double beta1 = frame->group[8];
-    double numel_2 = 0;
     if (!FLAG_condition) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
@@ -80,13 +78,11 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
     const double one_minus_beta2 = frame->group[3];
     double vmean = 0;
     double x = 0;
-    double squares = 0;
     if (!FLAG_condition) {
         vmean = *SLOT_AT(double, SLOT_vmean, 0);
         x = sum_square_grad / numel;
         vmean = op64_lerp(vmean, x, one_minus_beta2);
-        squares = vmean;
-        SCALARS(BUFFER_squares)[0] = squares;
+        SCALARS(BUFFER_squares)[0] = vmean;
         *SLOT_AT(double, SLOT_vmean, 0) = vmean;
     }
 }
@@ -345,8 +341,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 real m = LOAD_HALF(FORMAT_m, m_at);
                 m = op_lerp(m, grad, one_minus_beta1);
-                real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                real param = output_1;
+                real param = LOAD_HALF(FORMAT_output_1, output_1__at);
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_m, m_at, first_m, m, NOISE(word, SLOT_m));
             }
@@ -393,8 +388,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta2 = frame->group[5];
     const double lr = frame->group[7];
     const double beta1 = frame->group[8];
-    double columns_2 = columns;
-    SCALARS(BUFFER_columns)[0] = columns_2;
+    SCALARS(BUFFER_columns)[0] = columns;
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
@@ -450,9 +444,8 @@ static void each_row(const Frame *frame, int64_t job_number)
                 real vmean = vmean_at[i];
                 real x = row_sum_square_grad / columns;
                 vmean = op_lerp(vmean, x, one_minus_beta2);
-                real squares = vmean;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(squares) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
                 denominator_at[i] = denominator;
                 vmean_at[i] = vmean;
             }
@@ -559,8 +552,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta2 = frame->group[5];
     const double lr = frame->group[7];
     const double beta1 = frame->group[8];
-    double columns_2 = columns;
-    SCALARS(BUFFER_columns)[0] = columns_2;
+    SCALARS(BUFFER_columns)[0] = columns;
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
@@ -617,9 +609,8 @@ static void each_column(const Frame *frame, int64_t job_number)
                 real vmean = vmean_at[i];
                 real x = row_sum_square_grad / columns;
                 vmean = op_lerp(vmean, x, one_minus_beta2);
-                real squares = vmean;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(squares) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
                 denominator_at[i] = denominator;
                 vmean_at[i] = vmean;
             }
@@ -727,8 +718,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta2 = frame->group[5];
     const double lr = frame->group[7];
     const double beta1 = frame->group[8];
-    double columns_2 = columns;
-    SCALARS(BUFFER_columns)[0] = columns_2;
+    SCALARS(BUFFER_columns)[0] = columns;
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
@@ -784,9 +774,8 @@ static void each_row(const Frame *frame, int64_t job_number)
                 real vmean = vmean_at[i];
                 real x = row_sum_square_grad / columns;
                 vmean = op_lerp(vmean, x, one_minus_beta2);
-                real squares = vmean;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(squares) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
                 denominator_at[i] = denominator;
                 vmean_at[i] = vmean;
             }
@@ -891,8 +880,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta2 = frame->group[5];
     const double lr = frame->group[7];
     const double beta1 = frame->group[8];
-    double columns_2 = columns;
-    SCALARS(BUFFER_columns)[0] = columns_2;
+    SCALARS(BUFFER_columns)[0] = columns;
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
@@ -941,9 +929,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             real vmean = vmean_at[i];
             real x = row_sum_square_grad / columns;
             vmean = op_lerp(vmean, x, one_minus_beta2);
-            real squares = vmean;
             /* The root comes first: v over a small correction can overflow. */
-            real denominator = op_sqrt(squares) / sqrt_one_minus_beta2_to_step + eps;
+            real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
             real param = LOAD(FORMAT_param, param_at[i]);
             real m = LOAD(FORMAT_m, m_at[i]);
             m = op_lerp(m, grad, one_minus_beta1);

@@ -21,22 +21,17 @@ def update_rank2(options: Options, stack: Operands) -> None:
     eps = options["eps"]
     lr = options["lr"]
     beta1 = options["beta1"]
-    input_1 = stack.load("<input 1>")
-    grad = input_1
+    grad = stack.load("<input 1>")
     vmean = stack.load("vmean")
-    input_2 = stack.load("<input 2>")
-    m = input_2
+    m = stack.load("<input 2>")
     row_sum_square_grad = matrices.sum(ops.square(grad), -1)
-    columns_2 = columns
-    x = ops.div(row_sum_square_grad, stack.operand(columns_2))
+    x = ops.div(row_sum_square_grad, stack.operand(columns))
     vmean = ops.lerp(vmean, x, one_minus_beta2)
-    squares = vmean
-    input_3 = stack.load("<input 3>")
-    param = input_3
+    param = stack.load("<input 3>")
     step_2 = stack.load("step")
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step_2))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(squares), stack.operand(sqrt_one_minus_beta2_to_step)) + eps
+    denominator = ops.div(ops.sqrt(vmean), stack.operand(sqrt_one_minus_beta2_to_step)) + eps
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - ops.power(beta1, step_2))
     param = param - ops.div(stack.operand(lr_over_one_minus_beta1_to_step) * m, denominator)
     stack.store("vmean", vmean)

@@ -19,8 +19,6 @@ from .rule import Rank2Group, Rank2ViewedGroup, VectorGroup
 
 def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
-    if not group.condition:
-        numel = group.numel
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     if group.is_scaled:
@@ -29,7 +27,7 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_neg(grad)
     if not group.condition:
         sum_square_grad = each.stack(each.sum_of_squares(grad))
-    shards.kept["numel"] = numel if not group.condition else None
+    shards.kept["numel"] = group.numel if not group.condition else None
     shards.kept["sqrt_one_minus_beta2_to_step"] = sqrt_one_minus_beta2_to_step
     shards.kept["lr_over_one_minus_beta1_to_step"] = lr_over_one_minus_beta1_to_step
     shards.kept["sum_square_grad"] = sum_square_grad if not group.condition else None
@@ -50,7 +48,6 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     if not group.condition:
         x = ops.div(sum_square_grad, numel)
         vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-        squares = vmean
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -63,7 +60,7 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         torch._foreach_add_(v, scratch)
         squares = v
     else:
-        squares = each.apply(ops.spread, each.tensors(squares, like), like, level="element")
+        squares = each.apply(ops.spread, each.tensors(vmean, like), like, level="element")
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     # The root comes first: v over a small correction can overflow.
@@ -90,25 +87,23 @@ def rank2_before_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Sto
         param_2 = torch._foreach_mul(param, each.operands(group.decay, param))
     else:
         param_2 = param
-    return {"<input 1>": grad, "<input 2>": m_2, "<input 3>": each.apply(torch.clone, param_2)}
+    return {"<input 1>": grad, "<input 2>": m_2, "<input 3>": param_2}
 
 
 def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     m = shards.load("m")
-    output_1 = shards.load("<output 1>")
+    param = shards.load("<output 1>")
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
     torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
-    param = output_1
-    return {"param": each.apply(torch.clone, param), "m": m}
+    return {"param": param, "m": m}
 
 
 def rank2_viewed_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
-    columns = group.columns
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     if group.is_scaled:
@@ -116,7 +111,7 @@ def rank2_viewed_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) 
     if group.maximize:
         grad = torch._foreach_neg(grad)
     row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    shards.kept["columns"] = columns
+    shards.kept["columns"] = group.columns
     shards.kept["sqrt_one_minus_beta2_to_step"] = sqrt_one_minus_beta2_to_step
     shards.kept["lr_over_one_minus_beta1_to_step"] = lr_over_one_minus_beta1_to_step
     shards.kept["row_sum_square_grad"] = row_sum_square_grad
@@ -134,9 +129,8 @@ def rank2_viewed_round_1(group: Rank2ViewedGroup, step: Tensor, shards: Shards) 
     lr_over_one_minus_beta1_to_step = shards.kept["lr_over_one_minus_beta1_to_step"]
     x = torch._foreach_div(row_sum_square_grad, each.operands(columns, row_sum_square_grad))
     torch._foreach_lerp_(vmean, x, each.operands(group.one_minus_beta2, vmean))
-    squares = vmean
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(squares)
+    denominator = torch._foreach_sqrt(vmean)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.is_scaled:

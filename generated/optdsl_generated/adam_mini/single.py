@@ -30,11 +30,9 @@ def update_vector(
         squares = v
     else:
         sum_square_grad = ops.sum_of_squares(grad).item()
-        numel = group.numel
-        x = ops.div(sum_square_grad, numel)
+        x = ops.div(sum_square_grad, group.numel)
         vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-        squares = vmean
-        squares = ops.spread(squares, like, "element")
+        squares = ops.spread(vmean, like, "element")
     if group.has_weight_decay:
         param.mul_(group.decay)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -66,7 +64,7 @@ def update_rank2_before(
         param_2 = param.mul(group.decay)
     else:
         param_2 = param
-    return (param, m, grad, m_2, param_2.clone(), output_1)
+    return (param, m, grad, m_2, param_2, output_1)
 
 
 def update_rank2(
@@ -87,7 +85,7 @@ def update_rank2(
         grad = grad.neg()
     m.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     param = output_1
-    return (param.clone(), m, input_1, input_2, input_3, output_1)
+    return (param, m, input_1, input_2, input_3, output_1)
 
 
 def update_rank2_viewed(
@@ -100,15 +98,13 @@ def update_rank2_viewed(
         grad = grad.neg()
     m.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    columns = group.columns
-    x = row_sum_square_grad.div_(columns)
+    x = row_sum_square_grad.div_(group.columns)
     vmean.lerp_(x, ops.fit(group.one_minus_beta2, like))
-    squares = vmean
     if group.has_weight_decay:
         param.mul_(group.decay)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = squares.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = vmean.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     param.addcdiv_(m, denominator, value=ops.fit(-lr_over_one_minus_beta1_to_step, like))
     return (param, m, vmean)
@@ -129,11 +125,9 @@ def update_vector_capturable(
         squares = v
     else:
         sum_square_grad = ops.sum_of_squares(grad).double()
-        numel = group.numel
-        x = ops.div(sum_square_grad, numel)
+        x = ops.div(sum_square_grad, group.numel)
         vmean = ops.lerp(vmean, x, group.one_minus_beta2)
-        squares = vmean
-        squares = ops.spread(squares, like, "element")
+        squares = ops.spread(vmean, like, "element")
     if group.has_weight_decay:
         param.mul_(group.decay)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -166,7 +160,7 @@ def update_rank2_before_capturable(
         param_2 = param.mul(group.decay)
     else:
         param_2 = param
-    return (param, m, grad, m_2, param_2.clone(), output_1)
+    return (param, m, grad, m_2, param_2, output_1)
 
 
 def update_rank2_capturable(
@@ -188,7 +182,7 @@ def update_rank2_capturable(
         grad = grad.neg()
     m.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     param = output_1
-    return (param.clone(), m, input_1, input_2, input_3, output_1)
+    return (param, m, input_1, input_2, input_3, output_1)
 
 
 def update_rank2_viewed_capturable(
@@ -202,15 +196,13 @@ def update_rank2_viewed_capturable(
         grad = grad.neg()
     m.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    columns = group.columns
-    x = row_sum_square_grad.div_(columns)
+    x = row_sum_square_grad.div_(group.columns)
     vmean.lerp_(x, ops.fit(group.one_minus_beta2, like))
-    squares = vmean
     if group.has_weight_decay:
         param.mul_(group.decay)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = squares.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = vmean.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     param.addcdiv_(m.mul(lr_over_one_minus_beta1_to_step), denominator, value=-1.0)
     return (param, m, vmean)

@@ -144,10 +144,9 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, CONDITION: t
     if not CONDITION:
         x = ops.div(sum_square_grad, numel)
         vmean = ops.lerp(vmean, x, one_minus_beta2)
-        squares = vmean
 
     if not CONDITION:
-        memory.store_scalar(entry, VectorFields.squares, squares)
+        memory.store_scalar(entry, VectorFields.squares, vmean)
     tl.debug_barrier()
     if not CONDITION:
         memory.store_scalar(entry, VectorFields.vmean, vmean)
@@ -315,14 +314,13 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: t
         stored_grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
         grad = stored_grad
         m = memory.load_elements(m_slot, at_param, Rank2Fields.m, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+        param = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         m = ops.lerp(m, grad, one_minus_beta1)
-        param = output_1
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -398,9 +396,8 @@ def rank2_viewed_row_1(table, programs, numbers, config: tl.constexpr):
 
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
-    squares = vmean
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(vmean), sqrt_one_minus_beta2_to_step) + eps
 
     memory.store(denominator_buffer, at_row, denominator, config)
     tl.debug_barrier()
@@ -530,9 +527,8 @@ def rank2_viewed_small_matrices_0(
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
-    squares = vmean
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(vmean), sqrt_one_minus_beta2_to_step) + eps
     param = memory.load_elements(param_slot, at_param, Rank2ViewedSmallFields.param, config)
     m = memory.load_elements(m_slot, at_param, Rank2ViewedSmallFields.m, config)
     m = ops.lerp(m, grad, one_minus_beta1)
@@ -629,9 +625,8 @@ def rank2_viewed_transposed_column_1(table, programs, numbers, config: tl.conste
 
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
-    squares = vmean
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(vmean), sqrt_one_minus_beta2_to_step) + eps
 
     memory.store(denominator_buffer, at_column, denominator, config)
     tl.debug_barrier()

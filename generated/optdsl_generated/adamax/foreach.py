@@ -27,13 +27,12 @@ def update_any(
     if group.has_weight_decay:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     torch._foreach_mul_(exp_inf, each.numbers(group.beta2, exp_inf))
     scratch = torch._foreach_abs(grad)
     torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
     torch._foreach_clamp_min_(exp_inf, scratch)
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
-    torch._foreach_addcdiv_(param, m, exp_inf, value=each.numbers(-step_size, param))
+    torch._foreach_addcdiv_(param, exp_avg, exp_inf, value=each.numbers(-step_size, param))
     return (param, exp_avg, exp_inf)
 
 
@@ -49,12 +48,11 @@ def update_any_capturable(
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     torch._foreach_mul_(exp_inf, each.operands(group.beta2, exp_inf))
     scratch = torch._foreach_abs(grad)
     torch._foreach_add_(scratch, each.operands(group.eps, scratch))
     torch._foreach_clamp_min_(exp_inf, scratch)
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
-    scratch = torch._foreach_mul(m, each.operands(step_size, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(step_size, exp_avg))
     torch._foreach_addcdiv_(param, scratch, exp_inf, value=-1.0)
     return (param, exp_avg, exp_inf)

@@ -25,8 +25,7 @@ def update_any(
     grad_2 = grad + group.weight_decay * param
     grad = ops.where(group.has_weight_decay, grad_2, grad)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
-    m = exp_avg
     exp_inf = ops.maximum(group.beta2 * exp_inf, abs(grad) + group.eps)
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
-    param = param - ops.div(step_size * m, exp_inf)
+    param = param - ops.div(step_size * exp_avg, exp_inf)
     return (param, exp_avg, exp_inf)

@@ -83,9 +83,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                     grad = grad + weight_decay * param;
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                real m = exp_avg;
                 exp_inf = op_max(beta2 * exp_inf, op_abs(grad) + eps);
-                param = param - step_size * m / exp_inf;
+                param = param - step_size * exp_avg / exp_inf;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_inf, exp_inf_at, first_exp_inf, exp_inf, NOISE(word, SLOT_exp_inf));

@@ -27,10 +27,9 @@ def update_any(
     if group.has_weight_decay:
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     exp_inf.mul_(group.beta2).clamp_min_(grad.abs().add_(group.eps))
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
-    param.addcdiv_(m, exp_inf, value=ops.fit(-step_size, like))
+    param.addcdiv_(exp_avg, exp_inf, value=ops.fit(-step_size, like))
     return (param, exp_avg, exp_inf)
 
 
@@ -46,8 +45,7 @@ def update_any_capturable(
     if group.has_weight_decay:
         grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     exp_inf.mul_(group.beta2).clamp_min_(grad.abs().add_(group.eps))
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
-    param.addcdiv_(m.mul(step_size), exp_inf, value=-1.0)
+    param.addcdiv_(exp_avg.mul(step_size), exp_inf, value=-1.0)
     return (param, exp_avg, exp_inf)

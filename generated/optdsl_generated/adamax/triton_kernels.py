@@ -81,9 +81,8 @@ def any_element_0(
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
-        m = exp_avg
         exp_inf = ops.maximum(beta2 * exp_inf, tl.abs(grad) + eps)
-        param = param - ops.div(step_size * m, exp_inf)
+        param = param - ops.div(step_size * exp_avg, exp_inf)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

@@ -32,18 +32,15 @@ def update_vector(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.numbers(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
@@ -68,33 +65,24 @@ def update_rank2(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.numbers(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     scratch = torch._foreach_mul(grad, param)
-    new_dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
     scratch = torch._foreach_mul(direction, param)
-    new_along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
-    dot = new_dot
-    along = new_along
-    row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    torch._foreach_sqrt_(row_sum_square_grad)
-    new_grad_norm = row_sum_square_grad
-    row_sum_square_param = each.sum_of_squares(param, axis=-1)
-    torch._foreach_sqrt_(row_sum_square_param)
-    new_size = row_sum_square_param
-    grad_norm = new_grad_norm
-    size = new_size
+    along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    grad_norm = each.sum_of_squares(grad, axis=-1)
+    torch._foreach_sqrt_(grad_norm)
+    size = each.sum_of_squares(param, axis=-1)
+    torch._foreach_sqrt_(size)
     scratch = torch._foreach_abs(dot)
     scratch_2 = torch._foreach_clamp_min(grad_norm, each.numbers(group.eps, grad_norm))
     scratch_3 = torch._foreach_clamp_min(size, each.numbers(group.eps, size))
@@ -149,33 +137,24 @@ def update_rank3_up(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.numbers(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     scratch = torch._foreach_mul(grad, param)
-    new_dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
     scratch = torch._foreach_mul(direction, param)
-    new_along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
-    dot = new_dot
-    along = new_along
-    neuron_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    torch._foreach_sqrt_(neuron_sum_square_grad)
-    new_grad_norm = neuron_sum_square_grad
-    neuron_sum_square_param = each.sum_of_squares(param, axis=-1)
-    torch._foreach_sqrt_(neuron_sum_square_param)
-    new_size = neuron_sum_square_param
-    grad_norm = new_grad_norm
-    size = new_size
+    along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    grad_norm = each.sum_of_squares(grad, axis=-1)
+    torch._foreach_sqrt_(grad_norm)
+    size = each.sum_of_squares(param, axis=-1)
+    torch._foreach_sqrt_(size)
     scratch = torch._foreach_abs(dot)
     scratch_2 = torch._foreach_clamp_min(grad_norm, each.numbers(group.eps, grad_norm))
     scratch_3 = torch._foreach_clamp_min(size, each.numbers(group.eps, size))
@@ -232,18 +211,15 @@ def update_vector_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
@@ -272,33 +248,24 @@ def update_rank2_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     scratch = torch._foreach_mul(grad, param)
-    new_dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
     scratch = torch._foreach_mul(direction, param)
-    new_along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
-    dot = new_dot
-    along = new_along
-    row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    torch._foreach_sqrt_(row_sum_square_grad)
-    new_grad_norm = row_sum_square_grad
-    row_sum_square_param = each.sum_of_squares(param, axis=-1)
-    torch._foreach_sqrt_(row_sum_square_param)
-    new_size = row_sum_square_param
-    grad_norm = new_grad_norm
-    size = new_size
+    along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    grad_norm = each.sum_of_squares(grad, axis=-1)
+    torch._foreach_sqrt_(grad_norm)
+    size = each.sum_of_squares(param, axis=-1)
+    torch._foreach_sqrt_(size)
     scratch = torch._foreach_abs(dot)
     scratch_2 = torch._foreach_clamp_min(grad_norm, each.operands(group.eps, grad_norm))
     scratch_3 = torch._foreach_clamp_min(size, each.operands(group.eps, size))
@@ -357,33 +324,24 @@ def update_rank3_up_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     scratch = torch._foreach_mul(grad, param)
-    new_dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
     scratch = torch._foreach_mul(direction, param)
-    new_along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
-    dot = new_dot
-    along = new_along
-    neuron_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    torch._foreach_sqrt_(neuron_sum_square_grad)
-    new_grad_norm = neuron_sum_square_grad
-    neuron_sum_square_param = each.sum_of_squares(param, axis=-1)
-    torch._foreach_sqrt_(neuron_sum_square_param)
-    new_size = neuron_sum_square_param
-    grad_norm = new_grad_norm
-    size = new_size
+    along = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
+    grad_norm = each.sum_of_squares(grad, axis=-1)
+    torch._foreach_sqrt_(grad_norm)
+    size = each.sum_of_squares(param, axis=-1)
+    torch._foreach_sqrt_(size)
     scratch = torch._foreach_abs(dot)
     scratch_2 = torch._foreach_clamp_min(grad_norm, each.operands(group.eps, grad_norm))
     scratch_3 = torch._foreach_clamp_min(size, each.operands(group.eps, size))

@@ -24,16 +24,13 @@ def update_vector(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
     if group.nesterov:
-        direction = ops.lerp(m, grad, group.one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
@@ -52,27 +49,20 @@ def update_rank2(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
     if group.nesterov:
-        direction = ops.lerp(m, grad, group.one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
-    new_dot = (grad * param).sum(-1, keepdim=True)
-    new_along = (direction * param).sum(-1, keepdim=True)
-    dot = new_dot
-    along = new_along
+    dot = (grad * param).sum(-1, keepdim=True)
+    along = (direction * param).sum(-1, keepdim=True)
     row_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-    new_grad_norm = ops.sqrt(row_sum_square_grad)
+    grad_norm = ops.sqrt(row_sum_square_grad)
     row_sum_square_param = ops.square(param).sum(-1, keepdim=True)
-    new_size = ops.sqrt(row_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    size = ops.sqrt(row_sum_square_param)
     by_neuron_amax = ops.div(abs(dot), ops.maximum(grad_norm, group.eps) * ops.maximum(size, group.eps)).amax().double()
     numel = ops.size_of(like.shape, "numel")
     shape_0 = ops.size_of(like.shape, 0)
@@ -123,27 +113,20 @@ def update_rank3_up(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
     if group.nesterov:
-        direction = ops.lerp(m, grad, group.one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
-    new_dot = (grad * param).sum(-1, keepdim=True)
-    new_along = (direction * param).sum(-1, keepdim=True)
-    dot = new_dot
-    along = new_along
+    dot = (grad * param).sum(-1, keepdim=True)
+    along = (direction * param).sum(-1, keepdim=True)
     neuron_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-    new_grad_norm = ops.sqrt(neuron_sum_square_grad)
+    grad_norm = ops.sqrt(neuron_sum_square_grad)
     neuron_sum_square_param = ops.square(param).sum(-1, keepdim=True)
-    new_size = ops.sqrt(neuron_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    size = ops.sqrt(neuron_sum_square_param)
     by_neuron_amax = ops.div(abs(dot), ops.maximum(grad_norm, group.eps) * ops.maximum(size, group.eps)).amax().double()
     numel = ops.size_of(like.shape, "numel")
     neurons = ops.size_of(like.shape, "rows")

@@ -75,7 +75,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -89,17 +88,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }
@@ -212,7 +208,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd reduction(+ : new_dot, new_along, row_sum_square_grad, row_sum_square_param)
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -226,17 +221,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
                 if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
                 if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
@@ -260,33 +252,29 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         const real *row_sum_square_param_at = ARRAY(BUFFER_row_sum_square_param) + tile.start;
-        real dot_2 = 0;
+        real dot = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
+        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(row_sum_square_grad);
-            real new_size = op_sqrt(row_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
-            by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
-            dot_2 += dot;
+            real grad_norm = op_sqrt(row_sum_square_grad);
+            real size = op_sqrt(row_sum_square_param);
+            by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
+            dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
-            real radial = along / op_square(size + eps);
+            real radial = new_along / op_square(size + eps);
             radial_at[i] = radial;
-            sum_along += along;
+            sum_along += new_along;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_by_neuron_amax), job, reduce_run(AMAX, by_neuron_amax_terms, tile.size));
-        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot_2);
+        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad_norm), job, sum_square_grad_norm);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_size), job, sum_square_size);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_along), job, sum_along);
@@ -381,7 +369,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real radial = radial_at[WIDE ? 0 : i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -396,17 +383,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 direction = direction - radial * param;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -544,7 +528,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -558,17 +541,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 new_dot_at[i] = combined(SUM, new_dot_at[i], grad * param);
                 new_along_at[i] = combined(SUM, new_along_at[i], direction * param);
                 row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
@@ -592,33 +572,29 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         const real *row_sum_square_param_at = ARRAY(BUFFER_row_sum_square_param) + tile.start;
-        real dot_2 = 0;
+        real dot = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
+        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(row_sum_square_grad);
-            real new_size = op_sqrt(row_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
-            by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
-            dot_2 += dot;
+            real grad_norm = op_sqrt(row_sum_square_grad);
+            real size = op_sqrt(row_sum_square_param);
+            by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
+            dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
-            real radial = along / op_square(size + eps);
+            real radial = new_along / op_square(size + eps);
             radial_at[i] = radial;
-            sum_along += along;
+            sum_along += new_along;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_by_neuron_amax), job, reduce_run(AMAX, by_neuron_amax_terms, tile.size));
-        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot_2);
+        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad_norm), job, sum_square_grad_norm);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_size), job, sum_square_size);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_along), job, sum_along);
@@ -714,7 +690,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real radial = radial_at[i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -729,17 +704,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 direction = direction - radial * param;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -872,7 +844,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd reduction(+ : new_dot, new_along, row_sum_square_grad, row_sum_square_param)
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -886,17 +857,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
                 if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
                 if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
@@ -920,30 +888,26 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         const real *row_sum_square_param_at = ARRAY(BUFFER_row_sum_square_param) + tile.start;
-        real dot_2 = 0;
+        real dot = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
+        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(row_sum_square_grad);
-            real new_size = op_sqrt(row_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
-            by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
-            dot_2 += dot;
+            real grad_norm = op_sqrt(row_sum_square_grad);
+            real size = op_sqrt(row_sum_square_param);
+            by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
+            dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
-            sum_along += along;
+            sum_along += new_along;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_by_neuron_amax), job, reduce_run(AMAX, by_neuron_amax_terms, tile.size));
-        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot_2);
+        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad_norm), job, sum_square_grad_norm);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_size), job, sum_square_size);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_along), job, sum_along);
@@ -1013,7 +977,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd reduction(+ : new_along, row_sum_square_param)
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -1027,17 +990,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
                 if (WIDE) row_sum_square_param += op_square(param); else row_sum_square_param_terms[i] = op_square(param);
             }
@@ -1061,10 +1021,8 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         for (int i = 0; i < tile.size; i++) {
             real new_along = new_along_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
-            real along = new_along;
-            real new_size = op_sqrt(row_sum_square_param);
-            real size = new_size;
-            real radial = along / op_square(size + eps);
+            real size = op_sqrt(row_sum_square_param);
+            real radial = new_along / op_square(size + eps);
             radial = by_neuron ? radial : radial_part;
             radial_at[i] = radial;
         }
@@ -1109,7 +1067,6 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real radial = radial_at[WIDE ? 0 : i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -1124,17 +1081,14 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 direction = direction - radial * param;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -1255,7 +1209,6 @@ static void each_element(const Frame *frame, int64_t job_number)
         real sum_along = 0;
         #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
-            real direction = 0;
             real direction_numerator = 0;
             real param = LOAD(FORMAT_param, param_at[i]);
             real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -1269,27 +1222,20 @@ static void each_element(const Frame *frame, int64_t job_number)
             real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-            real m = exp_avg;
-            real v = exp_avg_sq;
             /* The root comes first: v over a small correction can overflow. */
-            real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
             if (FLAG_nesterov) {
-                direction = op_lerp(m, grad, one_minus_beta1);
-                direction_numerator = direction;
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
             } else {
-                direction_numerator = m;
+                direction_numerator = exp_avg;
             }
-            direction = direction_numerator / denominator;
-            real new_dot = grad * param;
-            real new_along = direction * param;
+            real direction = direction_numerator / denominator;
+            real dot = grad * param;
+            real along = direction * param;
             real row_sum_square_grad = op_square(grad);
             real row_sum_square_param = op_square(param);
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(row_sum_square_grad);
-            real new_size = op_sqrt(row_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
+            real grad_norm = op_sqrt(row_sum_square_grad);
+            real size = op_sqrt(row_sum_square_param);
             by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
             dot_2 += dot;
             sum_square_grad_norm += op_square(grad_norm);
@@ -1376,7 +1322,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -1390,22 +1335,17 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
-                real new_along = direction * param;
+                real direction = direction_numerator / denominator;
+                real along = direction * param;
                 real row_sum_square_param = op_square(param);
-                real along = new_along;
-                real new_size = op_sqrt(row_sum_square_param);
-                real size = new_size;
+                real size = op_sqrt(row_sum_square_param);
                 real radial = along / op_square(size + eps);
                 radial = by_neuron ? radial : radial_part;
                 direction = direction - radial * param;
@@ -1533,7 +1473,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd reduction(+ : new_dot, new_along, neuron_sum_square_grad, neuron_sum_square_param)
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -1547,17 +1486,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
                 if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
                 if (WIDE) neuron_sum_square_grad += op_square(grad); else neuron_sum_square_grad_terms[i] = op_square(grad);
@@ -1581,33 +1517,29 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
         const real *neuron_sum_square_param_at = ARRAY(BUFFER_neuron_sum_square_param) + tile.start;
-        real dot_2 = 0;
+        real dot = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
+        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(neuron_sum_square_grad);
-            real new_size = op_sqrt(neuron_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
-            by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
-            dot_2 += dot;
+            real grad_norm = op_sqrt(neuron_sum_square_grad);
+            real size = op_sqrt(neuron_sum_square_param);
+            by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
+            dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
-            real radial = along / op_square(size + eps);
+            real radial = new_along / op_square(size + eps);
             radial_at[i] = radial;
-            sum_along += along;
+            sum_along += new_along;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_by_neuron_amax), job, reduce_run(AMAX, by_neuron_amax_terms, tile.size));
-        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot_2);
+        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad_norm), job, sum_square_grad_norm);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_size), job, sum_square_size);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_along), job, sum_along);
@@ -1702,7 +1634,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real radial = radial_at[WIDE ? 0 : i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -1717,17 +1648,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 direction = direction - radial * param;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -1865,7 +1793,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -1879,17 +1806,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 new_dot_at[i] = combined(SUM, new_dot_at[i], grad * param);
                 new_along_at[i] = combined(SUM, new_along_at[i], direction * param);
                 neuron_sum_square_grad_at[i] = combined(SUM, neuron_sum_square_grad_at[i], op_square(grad));
@@ -1913,33 +1837,29 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
         const real *neuron_sum_square_param_at = ARRAY(BUFFER_neuron_sum_square_param) + tile.start;
-        real dot_2 = 0;
+        real dot = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
+        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(neuron_sum_square_grad);
-            real new_size = op_sqrt(neuron_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
-            by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
-            dot_2 += dot;
+            real grad_norm = op_sqrt(neuron_sum_square_grad);
+            real size = op_sqrt(neuron_sum_square_param);
+            by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
+            dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
-            real radial = along / op_square(size + eps);
+            real radial = new_along / op_square(size + eps);
             radial_at[i] = radial;
-            sum_along += along;
+            sum_along += new_along;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_by_neuron_amax), job, reduce_run(AMAX, by_neuron_amax_terms, tile.size));
-        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot_2);
+        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad_norm), job, sum_square_grad_norm);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_size), job, sum_square_size);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_along), job, sum_along);
@@ -2035,7 +1955,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real radial = radial_at[i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -2050,17 +1969,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 direction = direction - radial * param;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -2193,7 +2109,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd reduction(+ : new_dot, new_along, neuron_sum_square_grad, neuron_sum_square_param)
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -2207,17 +2122,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
                 if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
                 if (WIDE) neuron_sum_square_grad += op_square(grad); else neuron_sum_square_grad_terms[i] = op_square(grad);
@@ -2241,30 +2153,26 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
         const real *neuron_sum_square_param_at = ARRAY(BUFFER_neuron_sum_square_param) + tile.start;
-        real dot_2 = 0;
+        real dot = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
+        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(neuron_sum_square_grad);
-            real new_size = op_sqrt(neuron_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
-            by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
-            dot_2 += dot;
+            real grad_norm = op_sqrt(neuron_sum_square_grad);
+            real size = op_sqrt(neuron_sum_square_param);
+            by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
+            dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
-            sum_along += along;
+            sum_along += new_along;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_by_neuron_amax), job, reduce_run(AMAX, by_neuron_amax_terms, tile.size));
-        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot_2);
+        reduce_tensor(SUM, SCALARS(BUFFER_dot), job, dot);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad_norm), job, sum_square_grad_norm);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_size), job, sum_square_size);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_along), job, sum_along);
@@ -2334,7 +2242,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
             #pragma omp simd reduction(+ : new_along, neuron_sum_square_param)
             for (int i = from; i < to; i++) {
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD(FORMAT_param, param_at[i]);
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -2348,17 +2255,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
                 if (WIDE) neuron_sum_square_param += op_square(param); else neuron_sum_square_param_terms[i] = op_square(param);
             }
@@ -2382,10 +2286,8 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         for (int i = 0; i < tile.size; i++) {
             real new_along = new_along_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
-            real along = new_along;
-            real new_size = op_sqrt(neuron_sum_square_param);
-            real size = new_size;
-            real radial = along / op_square(size + eps);
+            real size = op_sqrt(neuron_sum_square_param);
+            real radial = new_along / op_square(size + eps);
             radial = by_neuron ? radial : radial_part;
             radial_at[i] = radial;
         }
@@ -2430,7 +2332,6 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real radial = radial_at[WIDE ? 0 : i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -2445,17 +2346,14 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
+                real direction = direction_numerator / denominator;
                 direction = direction - radial * param;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -2576,7 +2474,6 @@ static void each_element(const Frame *frame, int64_t job_number)
         real sum_along = 0;
         #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
         for (int i = 0; i < tile.size; i++) {
-            real direction = 0;
             real direction_numerator = 0;
             real param = LOAD(FORMAT_param, param_at[i]);
             real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -2590,27 +2487,20 @@ static void each_element(const Frame *frame, int64_t job_number)
             real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-            real m = exp_avg;
-            real v = exp_avg_sq;
             /* The root comes first: v over a small correction can overflow. */
-            real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
             if (FLAG_nesterov) {
-                direction = op_lerp(m, grad, one_minus_beta1);
-                direction_numerator = direction;
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
             } else {
-                direction_numerator = m;
+                direction_numerator = exp_avg;
             }
-            direction = direction_numerator / denominator;
-            real new_dot = grad * param;
-            real new_along = direction * param;
+            real direction = direction_numerator / denominator;
+            real dot = grad * param;
+            real along = direction * param;
             real neuron_sum_square_grad = op_square(grad);
             real neuron_sum_square_param = op_square(param);
-            real dot = new_dot;
-            real along = new_along;
-            real new_grad_norm = op_sqrt(neuron_sum_square_grad);
-            real new_size = op_sqrt(neuron_sum_square_param);
-            real grad_norm = new_grad_norm;
-            real size = new_size;
+            real grad_norm = op_sqrt(neuron_sum_square_grad);
+            real size = op_sqrt(neuron_sum_square_param);
             by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
             dot_2 += dot;
             sum_square_grad_norm += op_square(grad_norm);
@@ -2697,7 +2587,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
                 real direction_numerator = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -2711,22 +2600,17 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_nesterov) {
-                    direction = op_lerp(m, grad, one_minus_beta1);
-                    direction_numerator = direction;
+                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
                 } else {
-                    direction_numerator = m;
+                    direction_numerator = exp_avg;
                 }
-                direction = direction_numerator / denominator;
-                real new_along = direction * param;
+                real direction = direction_numerator / denominator;
+                real along = direction * param;
                 real neuron_sum_square_param = op_square(param);
-                real along = new_along;
-                real new_size = op_sqrt(neuron_sum_square_param);
-                real size = new_size;
+                real size = op_sqrt(neuron_sum_square_param);
                 real radial = along / op_square(size + eps);
                 radial = by_neuron ? radial : radial_part;
                 direction = direction - radial * param;

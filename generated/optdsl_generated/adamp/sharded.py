@@ -31,25 +31,20 @@ def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
+    denominator = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
-    torch._foreach_add_(exp_avg_sq_2, scratch)
-    m = exp_avg_2
-    v = exp_avg_sq_2
+    torch._foreach_add_(denominator, scratch)
     # The root comes first: v over a small correction can overflow.
-    torch._foreach_sqrt_(v)
-    torch._foreach_div_(v, each.operands(sqrt_one_minus_beta2_to_step, v))
-    torch._foreach_add_(v, each.operands(group.eps, v))
-    denominator = v
+    torch._foreach_sqrt_(denominator)
+    torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
+    torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
-        direction = m
-        direction_numerator = direction
+        torch._foreach_lerp_(exp_avg_2, grad, each.operands(group.one_minus_beta1, exp_avg_2))
+        direction = exp_avg_2
     else:
-        direction_numerator = m
-    torch._foreach_div_(direction_numerator, denominator)
-    direction = direction_numerator
+        direction = exp_avg_2
+    torch._foreach_div_(direction, denominator)
     scratch = torch._foreach_mul(grad, param)
     new_dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
     torch._foreach_mul_(direction, param)
@@ -72,25 +67,21 @@ def rank2_round_1(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     new_along = shards.kept["new_along"]
     row_sum_square_grad = shards.kept["row_sum_square_grad"]
     row_sum_square_param = shards.kept["row_sum_square_param"]
-    dot = new_dot
-    along = new_along
-    new_grad_norm = torch._foreach_sqrt(row_sum_square_grad)
-    new_size = torch._foreach_sqrt(row_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
-    scratch = torch._foreach_abs(dot)
+    grad_norm = torch._foreach_sqrt(row_sum_square_grad)
+    size = torch._foreach_sqrt(row_sum_square_param)
+    scratch = torch._foreach_abs(new_dot)
     scratch_2 = torch._foreach_clamp_min(grad_norm, each.operands(group.eps, grad_norm))
     scratch_3 = torch._foreach_clamp_min(size, each.operands(group.eps, size))
     torch._foreach_mul_(scratch_2, scratch_3)
     torch._foreach_div_(scratch, scratch_2)
     by_neuron_amax = each.stack(each.apply(ops.amax, scratch))
-    dot = each.stack(each.apply(torch.sum, dot))
+    dot = each.stack(each.apply(torch.sum, new_dot))
     sum_square_grad_norm = each.stack(each.sum_of_squares(grad_norm))
     sum_square_size = each.stack(each.sum_of_squares(size))
     torch._foreach_add_(size, each.operands(group.eps, size))
     torch._foreach_mul_(size, size)
-    radial = torch._foreach_div(along, size)
-    sum_along = each.stack(each.apply(torch.sum, along))
+    radial = torch._foreach_div(new_along, size)
+    sum_along = each.stack(each.apply(torch.sum, new_along))
     shards.kept["by_neuron_amax"] = by_neuron_amax
     shards.kept["dot"] = dot
     shards.kept["sum_square_grad_norm"] = sum_square_grad_norm
@@ -141,17 +132,14 @@ def rank2_round_2(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     torch._foreach_addcmul_(direction, radial, param, value=-1.0)
     if group.has_weight_decay:
@@ -175,25 +163,20 @@ def rank3_up_round_0(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     if group.maximize:
         grad = torch._foreach_neg(grad)
     exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
+    denominator = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
-    torch._foreach_add_(exp_avg_sq_2, scratch)
-    m = exp_avg_2
-    v = exp_avg_sq_2
+    torch._foreach_add_(denominator, scratch)
     # The root comes first: v over a small correction can overflow.
-    torch._foreach_sqrt_(v)
-    torch._foreach_div_(v, each.operands(sqrt_one_minus_beta2_to_step, v))
-    torch._foreach_add_(v, each.operands(group.eps, v))
-    denominator = v
+    torch._foreach_sqrt_(denominator)
+    torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
+    torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
-        direction = m
-        direction_numerator = direction
+        torch._foreach_lerp_(exp_avg_2, grad, each.operands(group.one_minus_beta1, exp_avg_2))
+        direction = exp_avg_2
     else:
-        direction_numerator = m
-    torch._foreach_div_(direction_numerator, denominator)
-    direction = direction_numerator
+        direction = exp_avg_2
+    torch._foreach_div_(direction, denominator)
     scratch = torch._foreach_mul(grad, param)
     new_dot = each.apply(torch.sum, scratch, dim=-1, keepdim=True)
     torch._foreach_mul_(direction, param)
@@ -216,25 +199,21 @@ def rank3_up_round_1(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     new_along = shards.kept["new_along"]
     neuron_sum_square_grad = shards.kept["neuron_sum_square_grad"]
     neuron_sum_square_param = shards.kept["neuron_sum_square_param"]
-    dot = new_dot
-    along = new_along
-    new_grad_norm = torch._foreach_sqrt(neuron_sum_square_grad)
-    new_size = torch._foreach_sqrt(neuron_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
-    scratch = torch._foreach_abs(dot)
+    grad_norm = torch._foreach_sqrt(neuron_sum_square_grad)
+    size = torch._foreach_sqrt(neuron_sum_square_param)
+    scratch = torch._foreach_abs(new_dot)
     scratch_2 = torch._foreach_clamp_min(grad_norm, each.operands(group.eps, grad_norm))
     scratch_3 = torch._foreach_clamp_min(size, each.operands(group.eps, size))
     torch._foreach_mul_(scratch_2, scratch_3)
     torch._foreach_div_(scratch, scratch_2)
     by_neuron_amax = each.stack(each.apply(ops.amax, scratch))
-    dot = each.stack(each.apply(torch.sum, dot))
+    dot = each.stack(each.apply(torch.sum, new_dot))
     sum_square_grad_norm = each.stack(each.sum_of_squares(grad_norm))
     sum_square_size = each.stack(each.sum_of_squares(size))
     torch._foreach_add_(size, each.operands(group.eps, size))
     torch._foreach_mul_(size, size)
-    radial = torch._foreach_div(along, size)
-    sum_along = each.stack(each.apply(torch.sum, along))
+    radial = torch._foreach_div(new_along, size)
+    sum_along = each.stack(each.apply(torch.sum, new_along))
     shards.kept["by_neuron_amax"] = by_neuron_amax
     shards.kept["dot"] = dot
     shards.kept["sum_square_grad_norm"] = sum_square_grad_norm
@@ -285,17 +264,14 @@ def rank3_up_round_2(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     if group.nesterov:
-        direction = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
-        direction_numerator = direction
+        direction_numerator = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = torch._foreach_div(direction_numerator, denominator)
     torch._foreach_addcmul_(direction, radial, param, value=-1.0)
     if group.has_weight_decay:

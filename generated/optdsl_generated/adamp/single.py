@@ -27,16 +27,13 @@ def update_vector(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     if group.nesterov:
-        direction = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
-        direction_numerator = direction
+        direction_numerator = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = direction_numerator.div(denominator)
     if group.has_weight_decay:
         param.mul_(group.decay)
@@ -55,27 +52,20 @@ def update_rank2(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     if group.nesterov:
-        direction = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
-        direction_numerator = direction
+        direction_numerator = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = direction_numerator.div(denominator)
-    new_dot = grad.mul(param).sum(-1, keepdim=True)
-    new_along = direction.mul(param).sum(-1, keepdim=True)
-    dot = new_dot
-    along = new_along
+    dot = grad.mul(param).sum(-1, keepdim=True)
+    along = direction.mul(param).sum(-1, keepdim=True)
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    new_grad_norm = row_sum_square_grad.sqrt_()
+    grad_norm = row_sum_square_grad.sqrt_()
     row_sum_square_param = ops.sum_of_squares(param, axis=-1)
-    new_size = row_sum_square_param.sqrt_()
-    grad_norm = new_grad_norm
-    size = new_size
+    size = row_sum_square_param.sqrt_()
     by_neuron_amax = dot.abs().div_(
         grad_norm.clamp_min(ops.fit(group.eps, like)).mul_(size.clamp_min(ops.fit(group.eps, like)))
     ).amax().item()
@@ -126,27 +116,20 @@ def update_rank3_up(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     if group.nesterov:
-        direction = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
-        direction_numerator = direction
+        direction_numerator = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = direction_numerator.div(denominator)
-    new_dot = grad.mul(param).sum(-1, keepdim=True)
-    new_along = direction.mul(param).sum(-1, keepdim=True)
-    dot = new_dot
-    along = new_along
+    dot = grad.mul(param).sum(-1, keepdim=True)
+    along = direction.mul(param).sum(-1, keepdim=True)
     neuron_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    new_grad_norm = neuron_sum_square_grad.sqrt_()
+    grad_norm = neuron_sum_square_grad.sqrt_()
     neuron_sum_square_param = ops.sum_of_squares(param, axis=-1)
-    new_size = neuron_sum_square_param.sqrt_()
-    grad_norm = new_grad_norm
-    size = new_size
+    size = neuron_sum_square_param.sqrt_()
     by_neuron_amax = dot.abs().div_(
         grad_norm.clamp_min(ops.fit(group.eps, like)).mul_(size.clamp_min(ops.fit(group.eps, like)))
     ).amax().item()
@@ -198,16 +181,13 @@ def update_vector_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     if group.nesterov:
-        direction = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
-        direction_numerator = direction
+        direction_numerator = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = direction_numerator.div(denominator)
     if group.has_weight_decay:
         param.mul_(group.decay)
@@ -227,27 +207,20 @@ def update_rank2_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     if group.nesterov:
-        direction = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
-        direction_numerator = direction
+        direction_numerator = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = direction_numerator.div(denominator)
-    new_dot = grad.mul(param).sum(-1, keepdim=True)
-    new_along = direction.mul(param).sum(-1, keepdim=True)
-    dot = new_dot
-    along = new_along
+    dot = grad.mul(param).sum(-1, keepdim=True)
+    along = direction.mul(param).sum(-1, keepdim=True)
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    new_grad_norm = row_sum_square_grad.sqrt_()
+    grad_norm = row_sum_square_grad.sqrt_()
     row_sum_square_param = ops.sum_of_squares(param, axis=-1)
-    new_size = row_sum_square_param.sqrt_()
-    grad_norm = new_grad_norm
-    size = new_size
+    size = row_sum_square_param.sqrt_()
     by_neuron_amax = dot.abs().div_(
         grad_norm.clamp_min(ops.fit(group.eps, like)).mul_(size.clamp_min(ops.fit(group.eps, like)))
     ).amax().double()
@@ -292,27 +265,20 @@ def update_rank3_up_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     if group.nesterov:
-        direction = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
-        direction_numerator = direction
+        direction_numerator = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = direction_numerator.div(denominator)
-    new_dot = grad.mul(param).sum(-1, keepdim=True)
-    new_along = direction.mul(param).sum(-1, keepdim=True)
-    dot = new_dot
-    along = new_along
+    dot = grad.mul(param).sum(-1, keepdim=True)
+    along = direction.mul(param).sum(-1, keepdim=True)
     neuron_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    new_grad_norm = neuron_sum_square_grad.sqrt_()
+    grad_norm = neuron_sum_square_grad.sqrt_()
     neuron_sum_square_param = ops.sum_of_squares(param, axis=-1)
-    new_size = neuron_sum_square_param.sqrt_()
-    grad_norm = new_grad_norm
-    size = new_size
+    size = neuron_sum_square_param.sqrt_()
     by_neuron_amax = dot.abs().div_(
         grad_norm.clamp_min(ops.fit(group.eps, like)).mul_(size.clamp_min(ops.fit(group.eps, like)))
     ).amax().double()

@@ -277,15 +277,12 @@ def vector_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         if HAS_WEIGHT_DECAY:
             param = param * decay
@@ -366,15 +363,12 @@ def rank2_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         reductions.write(new_dot_out, "sum", "row", tile, grad * param, at_element)
         reductions.write(new_along_out, "sum", "row", tile, direction * param, at_element)
@@ -401,21 +395,17 @@ def rank2_row_1(table, programs, numbers, config: tl.constexpr):
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     row_sum_square_param = memory.load(row_sum_square_param_buffer, at_row, config)
 
-    dot = new_dot
-    along = new_along
-    new_grad_norm = ops.sqrt(row_sum_square_grad)
-    new_size = ops.sqrt(row_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    grad_norm = ops.sqrt(row_sum_square_grad)
+    size = ops.sqrt(row_sum_square_param)
     reductions.write(
         reductions.destination(entry, Rank2Fields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
-        ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
+        ops.div(tl.abs(new_dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_row,
     )
-    reductions.write(reductions.destination(entry, Rank2Fields.dot, config), "sum", "tensor", tile, dot, at_row)
+    reductions.write(reductions.destination(entry, Rank2Fields.dot, config), "sum", "tensor", tile, new_dot, at_row)
     reductions.write(
         reductions.destination(entry, Rank2Fields.sum_square_grad_norm, config),
         "sum",
@@ -432,8 +422,10 @@ def rank2_row_1(table, programs, numbers, config: tl.constexpr):
         ops.square(size),
         at_row,
     )
-    radial = ops.div(along, ops.square(size + eps))
-    reductions.write(reductions.destination(entry, Rank2Fields.sum_along, config), "sum", "tensor", tile, along, at_row)
+    radial = ops.div(new_along, ops.square(size + eps))
+    reductions.write(
+        reductions.destination(entry, Rank2Fields.sum_along, config), "sum", "tensor", tile, new_along, at_row
+    )
 
     memory.store(radial_buffer, at_row, radial, config)
 
@@ -551,15 +543,12 @@ def rank2_element_2(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         direction = direction - radial * param
         if HAS_WEIGHT_DECAY:
@@ -635,26 +624,19 @@ def rank2_small_matrices_0(
     exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2SmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
     if NESTEROV:
-        direction = ops.lerp(m, grad, one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
-    new_dot = reductions.along("sum", grad * param, at_element, config, axis=-1)
-    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    dot = reductions.along("sum", grad * param, at_element, config, axis=-1)
+    along = reductions.along("sum", direction * param, at_element, config, axis=-1)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     row_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
-    dot = new_dot
-    along = new_along
-    new_grad_norm = ops.sqrt(row_sum_square_grad)
-    new_size = ops.sqrt(row_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    grad_norm = ops.sqrt(row_sum_square_grad)
+    size = ops.sqrt(row_sum_square_param)
     reductions.write(
         reductions.destination(entry, Rank2SmallFields.by_neuron_amax, config),
         "amax",
@@ -775,21 +757,16 @@ def rank2_small_matrices_1(
     exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2SmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
     if NESTEROV:
-        direction = ops.lerp(m, grad, one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
-    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    along = reductions.along("sum", direction * param, at_element, config, axis=-1)
     row_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
-    along = new_along
-    new_size = ops.sqrt(row_sum_square_param)
-    size = new_size
+    size = ops.sqrt(row_sum_square_param)
     radial = ops.div(along, ops.square(size + eps))
     radial = tl.where(by_neuron, radial, radial_part)
     direction = direction - radial * param
@@ -874,15 +851,12 @@ def rank2_transposed_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         new_dot = reductions.add("sum", new_dot, grad * param, at_element)
         new_along = reductions.add("sum", new_along, direction * param, at_element)
@@ -930,22 +904,18 @@ def rank2_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     row_sum_square_param = memory.load(row_sum_square_param_buffer, at_column, config)
     eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
 
-    dot = new_dot
-    along = new_along
-    new_grad_norm = ops.sqrt(row_sum_square_grad)
-    new_size = ops.sqrt(row_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    grad_norm = ops.sqrt(row_sum_square_grad)
+    size = ops.sqrt(row_sum_square_param)
     reductions.write(
         reductions.destination(entry, Rank2TransposedFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
-        ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
+        ops.div(tl.abs(new_dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_column,
     )
     reductions.write(
-        reductions.destination(entry, Rank2TransposedFields.dot, config), "sum", "tensor", tile, dot, at_column
+        reductions.destination(entry, Rank2TransposedFields.dot, config), "sum", "tensor", tile, new_dot, at_column
     )
     reductions.write(
         reductions.destination(entry, Rank2TransposedFields.sum_square_grad_norm, config),
@@ -963,9 +933,14 @@ def rank2_transposed_column_1(table, programs, numbers, config: tl.constexpr):
         ops.square(size),
         at_column,
     )
-    radial = ops.div(along, ops.square(size + eps))
+    radial = ops.div(new_along, ops.square(size + eps))
     reductions.write(
-        reductions.destination(entry, Rank2TransposedFields.sum_along, config), "sum", "tensor", tile, along, at_column
+        reductions.destination(entry, Rank2TransposedFields.sum_along, config),
+        "sum",
+        "tensor",
+        tile,
+        new_along,
+        at_column,
     )
 
     memory.store(radial_buffer, at_column, radial, config)
@@ -1086,15 +1061,12 @@ def rank2_transposed_element_2(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         direction = direction - radial * param
         if HAS_WEIGHT_DECAY:
@@ -1176,15 +1148,12 @@ def rank3_up_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         reductions.write(new_dot_out, "sum", "row", tile, grad * param, at_element)
         reductions.write(new_along_out, "sum", "row", tile, direction * param, at_element)
@@ -1211,21 +1180,17 @@ def rank3_up_row_1(table, programs, numbers, config: tl.constexpr):
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_row, config)
     neuron_sum_square_param = memory.load(neuron_sum_square_param_buffer, at_row, config)
 
-    dot = new_dot
-    along = new_along
-    new_grad_norm = ops.sqrt(neuron_sum_square_grad)
-    new_size = ops.sqrt(neuron_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    grad_norm = ops.sqrt(neuron_sum_square_grad)
+    size = ops.sqrt(neuron_sum_square_param)
     reductions.write(
         reductions.destination(entry, Rank3UpFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
-        ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
+        ops.div(tl.abs(new_dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_row,
     )
-    reductions.write(reductions.destination(entry, Rank3UpFields.dot, config), "sum", "tensor", tile, dot, at_row)
+    reductions.write(reductions.destination(entry, Rank3UpFields.dot, config), "sum", "tensor", tile, new_dot, at_row)
     reductions.write(
         reductions.destination(entry, Rank3UpFields.sum_square_grad_norm, config),
         "sum",
@@ -1242,9 +1207,9 @@ def rank3_up_row_1(table, programs, numbers, config: tl.constexpr):
         ops.square(size),
         at_row,
     )
-    radial = ops.div(along, ops.square(size + eps))
+    radial = ops.div(new_along, ops.square(size + eps))
     reductions.write(
-        reductions.destination(entry, Rank3UpFields.sum_along, config), "sum", "tensor", tile, along, at_row
+        reductions.destination(entry, Rank3UpFields.sum_along, config), "sum", "tensor", tile, new_along, at_row
     )
 
     memory.store(radial_buffer, at_row, radial, config)
@@ -1363,15 +1328,12 @@ def rank3_up_element_2(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         direction = direction - radial * param
         if HAS_WEIGHT_DECAY:
@@ -1449,26 +1411,19 @@ def rank3_up_small_matrices_0(
     exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpSmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
     if NESTEROV:
-        direction = ops.lerp(m, grad, one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
-    new_dot = reductions.along("sum", grad * param, at_element, config, axis=-1)
-    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    dot = reductions.along("sum", grad * param, at_element, config, axis=-1)
+    along = reductions.along("sum", direction * param, at_element, config, axis=-1)
     neuron_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     neuron_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
-    dot = new_dot
-    along = new_along
-    new_grad_norm = ops.sqrt(neuron_sum_square_grad)
-    new_size = ops.sqrt(neuron_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    grad_norm = ops.sqrt(neuron_sum_square_grad)
+    size = ops.sqrt(neuron_sum_square_param)
     reductions.write(
         reductions.destination(entry, Rank3UpSmallFields.by_neuron_amax, config),
         "amax",
@@ -1591,21 +1546,16 @@ def rank3_up_small_matrices_1(
     exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpSmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
     if NESTEROV:
-        direction = ops.lerp(m, grad, one_minus_beta1)
-        direction_numerator = direction
+        direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
     else:
-        direction_numerator = m
+        direction_numerator = exp_avg
     direction = ops.div(direction_numerator, denominator)
-    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    along = reductions.along("sum", direction * param, at_element, config, axis=-1)
     neuron_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
-    along = new_along
-    new_size = ops.sqrt(neuron_sum_square_param)
-    size = new_size
+    size = ops.sqrt(neuron_sum_square_param)
     radial = ops.div(along, ops.square(size + eps))
     radial = tl.where(by_neuron, radial, radial_part)
     direction = direction - radial * param
@@ -1690,15 +1640,12 @@ def rank3_up_transposed_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         new_dot = reductions.add("sum", new_dot, grad * param, at_element)
         new_along = reductions.add("sum", new_along, direction * param, at_element)
@@ -1750,22 +1697,18 @@ def rank3_up_transposed_column_1(table, programs, numbers, config: tl.constexpr)
     neuron_sum_square_param = memory.load(neuron_sum_square_param_buffer, at_column, config)
     eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
 
-    dot = new_dot
-    along = new_along
-    new_grad_norm = ops.sqrt(neuron_sum_square_grad)
-    new_size = ops.sqrt(neuron_sum_square_param)
-    grad_norm = new_grad_norm
-    size = new_size
+    grad_norm = ops.sqrt(neuron_sum_square_grad)
+    size = ops.sqrt(neuron_sum_square_param)
     reductions.write(
         reductions.destination(entry, Rank3UpTransposedFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
-        ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
+        ops.div(tl.abs(new_dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_column,
     )
     reductions.write(
-        reductions.destination(entry, Rank3UpTransposedFields.dot, config), "sum", "tensor", tile, dot, at_column
+        reductions.destination(entry, Rank3UpTransposedFields.dot, config), "sum", "tensor", tile, new_dot, at_column
     )
     reductions.write(
         reductions.destination(entry, Rank3UpTransposedFields.sum_square_grad_norm, config),
@@ -1783,13 +1726,13 @@ def rank3_up_transposed_column_1(table, programs, numbers, config: tl.constexpr)
         ops.square(size),
         at_column,
     )
-    radial = ops.div(along, ops.square(size + eps))
+    radial = ops.div(new_along, ops.square(size + eps))
     reductions.write(
         reductions.destination(entry, Rank3UpTransposedFields.sum_along, config),
         "sum",
         "tensor",
         tile,
-        along,
+        new_along,
         at_column,
     )
 
@@ -1911,15 +1854,12 @@ def rank3_up_transposed_element_2(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if NESTEROV:
-            direction = ops.lerp(m, grad, one_minus_beta1)
-            direction_numerator = direction
+            direction_numerator = ops.lerp(exp_avg, grad, one_minus_beta1)
         else:
-            direction_numerator = m
+            direction_numerator = exp_avg
         direction = ops.div(direction_numerator, denominator)
         direction = direction - radial * param
         if HAS_WEIGHT_DECAY:

@@ -80,6 +80,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real max_exp_avg_sq = 0;
+                real v = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -98,14 +99,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 if (FLAG_amsgrad) {
-                    max_exp_avg_sq = op_max(max_exp_avg_sq, v);
+                    max_exp_avg_sq = op_max(max_exp_avg_sq, exp_avg_sq);
                     v = max_exp_avg_sq;
+                } else {
+                    v = exp_avg_sq;
                 }
                 real denom = op_sqrt(v) * rsqrt_one_minus_beta2_to_step + eps;
-                param = param - step_size * m / denom;
+                param = param - step_size * exp_avg / denom;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));

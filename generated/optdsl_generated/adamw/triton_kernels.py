@@ -93,13 +93,13 @@ def any_element_0(
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         if AMSGRAD:
-            max_exp_avg_sq = ops.maximum(max_exp_avg_sq, v)
+            max_exp_avg_sq = ops.maximum(max_exp_avg_sq, exp_avg_sq)
             v = max_exp_avg_sq
+        else:
+            v = exp_avg_sq
         denom = ops.sqrt(v) * rsqrt_one_minus_beta2_to_step + eps
-        param = param - ops.div(step_size * m, denom)
+        param = param - ops.div(step_size * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

@@ -24,17 +24,14 @@ def update_any(
         grad = -grad
     z_is_new = step == 1.0
     z = ops.where(z_is_new, param, z)
-    k = group.k_4
-    rate = group.rate_5
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, k))
+    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, group.k))
     # The root comes first: v over a small correction can overflow.
     denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_k) + group.eps
     grad = ops.div(grad, denominator)
     grad_2 = grad + group.weight_decay * param
     grad = ops.where(group.has_weight_decay, grad_2, grad)
-    share = group.share_10
-    param_factor = rate * (group.beta1 * (1.0 - share) - 1.0)
-    param = ops.lerp(param, z, share) + param_factor * grad
-    z = z - rate * grad
+    param_factor = group.rate * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = ops.lerp(param, z, group.share) + param_factor * grad
+    z = z - group.rate * grad
     return (param, z, exp_avg_sq)

@@ -31,20 +31,17 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double k_4 = frame->group[1];
-    const double rate_5 = frame->group[2];
+    const double k = frame->group[1];
+    const double rate = frame->group[2];
     const double beta2 = frame->group[3];
-    const double share_10 = frame->group[7];
+    const double share = frame->group[7];
     const double beta1 = frame->group[8];
     double step = *frame->entry->step;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double k = k_4;
-    double rate = rate_5;
     SCALARS(BUFFER_rate)[0] = rate;
     double sqrt_one_minus_beta2_to_k = op64_sqrt(1.0 - op64_pow(beta2, k));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_k)[0] = sqrt_one_minus_beta2_to_k;
-    double share = share_10;
     SCALARS(BUFFER_share)[0] = share;
     double param_factor = rate * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;

@@ -21,13 +21,13 @@ class AnyGroup(NamedTuple):
     maximize: bool
     has_weight_decay: bool
     unscale: float
-    k_4: float
-    rate_5: float
+    k: float
+    rate: float
     beta2: float
     one_minus_beta2: float
     eps: float
     weight_decay: float
-    share_10: float
+    share: float
     beta1: float
 
 

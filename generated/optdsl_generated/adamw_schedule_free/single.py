@@ -28,19 +28,16 @@ def update_any(
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    k = group.k_4
-    rate = group.rate_5
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, k))
+    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, group.k))
     # The root comes first: v over a small correction can overflow.
     denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_k).add_(group.eps)
     grad = grad.div(denominator)
     if group.has_weight_decay:
         grad.add_(param, alpha=ops.fit(group.weight_decay, like))
-    share = group.share_10
-    param_factor = rate * (group.beta1 * (1.0 - share) - 1.0)
-    param = param.lerp(z, ops.fit(share, like)).add_(grad, alpha=ops.fit(param_factor, like))
-    z = z.add(grad, alpha=ops.fit(-rate, like))
+    param_factor = group.rate * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = param.lerp(z, ops.fit(group.share, like)).add_(grad, alpha=ops.fit(param_factor, like))
+    z = z.add(grad, alpha=ops.fit(-group.rate, like))
     return (param, z, exp_avg_sq)
 
 
@@ -55,17 +52,14 @@ def update_any_capturable(
         grad = grad.neg()
     z_is_new = step == 1.0
     z = torch.where(ops.tensor(z_is_new, like), param, z)
-    k = group.k_4
-    rate = group.rate_5
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, k))
+    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, group.k))
     # The root comes first: v over a small correction can overflow.
     denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_k).add_(group.eps)
     grad = grad.div(denominator)
     if group.has_weight_decay:
         grad.add_(param.mul(group.weight_decay))
-    share = group.share_10
-    param_factor = rate * (group.beta1 * (1.0 - share) - 1.0)
-    param.lerp_(z, ops.fit(share, like)).add_(grad.mul(param_factor))
-    z.sub_(grad.mul_(rate))
+    param_factor = group.rate * (group.beta1 * (1.0 - group.share) - 1.0)
+    param.lerp_(z, ops.fit(group.share, like)).add_(grad.mul(param_factor))
+    z.sub_(grad.mul_(group.rate))
     return (param, z, exp_avg_sq)

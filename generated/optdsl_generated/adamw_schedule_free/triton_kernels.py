@@ -32,17 +32,14 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    k_4 = memory.number(numbers, entry, AnyNumbers.k_4, tl.float64)
-    rate_5 = memory.number(numbers, entry, AnyNumbers.rate_5, tl.float64)
+    k = memory.number(numbers, entry, AnyNumbers.k_4, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_5, tl.float64)
     beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
-    share_10 = memory.number(numbers, entry, AnyNumbers.share_10, tl.float64)
+    share = memory.number(numbers, entry, AnyNumbers.share_10, tl.float64)
     beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
 
     z_is_new = step == 1.0
-    k = k_4
-    rate = rate_5
     sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - library.pow(beta2, k))
-    share = share_10
     param_factor = rate * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, AnyFields.z_is_new, z_is_new)

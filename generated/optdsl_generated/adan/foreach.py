@@ -37,31 +37,27 @@ def update_any(
         diff = each.apply(ops.spread, each.tensors(0.0, like), like, level="element")
     else:
         diff = torch._foreach_sub(grad, prev_grad)
-    prev_grad = grad
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     torch._foreach_lerp_(exp_avg_diff, diff, each.numbers(group.one_minus_beta2, exp_avg_diff))
-    m_diff = exp_avg_diff
     x = torch._foreach_add(grad, diff, alpha=each.numbers(group.beta2, grad))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta3, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, x, x, value=each.numbers(group.one_minus_beta3, exp_avg_sq))
-    v = exp_avg_sq
     average_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     diff_size = ops.div(group.lr_times_beta2, 1.0 - ops.power(group.beta2, step))
     sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - ops.power(group.beta3, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta3_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
-    change = torch._foreach_mul(m, each.numbers(average_size, m))
-    torch._foreach_add_(change, m_diff, alpha=each.numbers(diff_size, change))
+    change = torch._foreach_mul(exp_avg, each.numbers(average_size, exp_avg))
+    torch._foreach_add_(change, exp_avg_diff, alpha=each.numbers(diff_size, change))
     torch._foreach_div_(change, denominator)
     if group.condition:
         torch._foreach_mul_(param, each.numbers(group.one_minus_lr_times_weight_decay, param))
     torch._foreach_sub_(param, change)
     if group.condition_2:
         torch._foreach_mul_(param, each.numbers(group.param_factor, param))
-    return (param, exp_avg, exp_avg_diff, exp_avg_sq, prev_grad)
+    return (param, exp_avg, exp_avg_diff, exp_avg_sq, grad)
 
 
 def update_any_capturable(
@@ -83,27 +79,23 @@ def update_any_capturable(
     step_is_one = step == 1.0
     diff = torch._foreach_sub(grad, prev_grad)
     diff = each.apply(torch.where, each.tensors(step_is_one, like), each.tensors(0.0, like), diff)
-    prev_grad = grad
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     torch._foreach_lerp_(exp_avg_diff, diff, each.operands(group.one_minus_beta2, exp_avg_diff))
-    m_diff = exp_avg_diff
     torch._foreach_mul_(diff, each.operands(group.beta2, diff))
     x = torch._foreach_add(grad, diff)
     torch._foreach_mul_(exp_avg_sq, each.operands(group.beta3, exp_avg_sq))
     torch._foreach_mul_(x, x)
     torch._foreach_mul_(x, each.operands(group.one_minus_beta3, x))
     torch._foreach_add_(exp_avg_sq, x)
-    v = exp_avg_sq
     average_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     diff_size = ops.div(group.lr_times_beta2, 1.0 - ops.power(group.beta2, step))
     sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - ops.power(group.beta3, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta3_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
-    change = torch._foreach_mul(m, each.operands(average_size, m))
-    scratch = torch._foreach_mul(m_diff, each.operands(diff_size, m_diff))
+    change = torch._foreach_mul(exp_avg, each.operands(average_size, exp_avg))
+    scratch = torch._foreach_mul(exp_avg_diff, each.operands(diff_size, exp_avg_diff))
     torch._foreach_add_(change, scratch)
     torch._foreach_div_(change, denominator)
     if group.condition:
@@ -111,4 +103,4 @@ def update_any_capturable(
     torch._foreach_sub_(param, change)
     if group.condition_2:
         torch._foreach_mul_(param, each.operands(group.param_factor, param))
-    return (param, exp_avg, exp_avg_diff, exp_avg_sq, prev_grad)
+    return (param, exp_avg, exp_avg_diff, exp_avg_sq, grad)

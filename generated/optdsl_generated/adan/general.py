@@ -33,23 +33,19 @@ def update_any(
     step_is_one = step == 1.0
     diff = ops.only_where(ops.negation(step_is_one), grad) - ops.only_where(ops.negation(step_is_one), prev_grad)
     diff = ops.where(step_is_one, ops.spread(0.0, like, "element"), diff)
-    prev_grad = grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
-    m = exp_avg
     exp_avg_diff = ops.lerp(exp_avg_diff, diff, group.one_minus_beta2)
-    m_diff = exp_avg_diff
     x = grad + group.beta2 * diff
     exp_avg_sq = group.beta3 * exp_avg_sq + group.one_minus_beta3 * ops.square(x)
-    v = exp_avg_sq
     average_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     diff_size = ops.div(group.lr_times_beta2, 1.0 - ops.power(group.beta2, step))
     sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - ops.power(group.beta3, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta3_to_step) + group.eps
-    change = ops.div(average_size * m + diff_size * m_diff, denominator)
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta3_to_step) + group.eps
+    change = ops.div(average_size * exp_avg + diff_size * exp_avg_diff, denominator)
     param_2 = param * group.one_minus_lr_times_weight_decay
     param = ops.where(group.condition, param_2, param)
     param = param - change
     param_2 = param * group.param_factor
     param = ops.where(group.condition_2, param_2, param)
-    return (param, exp_avg, exp_avg_diff, exp_avg_sq, prev_grad)
+    return (param, exp_avg, exp_avg_diff, exp_avg_sq, grad)

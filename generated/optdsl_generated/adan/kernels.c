@@ -89,7 +89,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_exp_avg = 0;
             uint32_t first_exp_avg_diff = 0;
             uint32_t first_exp_avg_sq = 0;
-            uint32_t first_prev_grad = 0;
+            uint32_t first_grad = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
@@ -110,17 +110,13 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 real diff = grad - prev_grad;
                 diff = step_is_one ? (real)0.0 : diff;
-                prev_grad = grad;
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                real m = exp_avg;
                 exp_avg_diff = op_lerp(exp_avg_diff, diff, one_minus_beta2);
-                real m_diff = exp_avg_diff;
                 real x = grad + beta2 * diff;
                 exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * op_square(x);
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta3_to_step + eps;
-                real change = (average_size * m + diff_size * m_diff) / denominator;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta3_to_step + eps;
+                real change = (average_size * exp_avg + diff_size * exp_avg_diff) / denominator;
                 if (FLAG_condition) {
                     param = param * one_minus_lr_times_weight_decay;
                 }
@@ -132,7 +128,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at, first_exp_avg_diff, exp_avg_diff, NOISE(word, SLOT_exp_avg_diff));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_prev_grad, prev_grad_at, first_prev_grad, prev_grad, NOISE(word, SLOT_prev_grad));
+                STORE_HALF(FORMAT_prev_grad, prev_grad_at, first_grad, grad, NOISE(word, SLOT_prev_grad));
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);

@@ -37,26 +37,22 @@ def update_any(
         diff = ops.spread(0.0, like, "element")
     else:
         diff = grad.sub(prev_grad)
-    prev_grad = grad
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     exp_avg_diff.lerp_(diff, ops.fit(group.one_minus_beta2, like))
-    m_diff = exp_avg_diff
     x = grad.add(diff, alpha=ops.fit(group.beta2, like))
     exp_avg_sq.mul_(group.beta3).addcmul_(x, x, value=ops.fit(group.one_minus_beta3, like))
-    v = exp_avg_sq
     average_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     diff_size = ops.div(group.lr_times_beta2, 1.0 - ops.power(group.beta2, step))
     sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - ops.power(group.beta3, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta3_to_step).add_(group.eps)
-    change = m.mul(average_size).add_(m_diff, alpha=ops.fit(diff_size, like)).div_(denominator)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta3_to_step).add_(group.eps)
+    change = exp_avg.mul(average_size).add_(exp_avg_diff, alpha=ops.fit(diff_size, like)).div_(denominator)
     if group.condition:
         param.mul_(group.one_minus_lr_times_weight_decay)
     param.sub_(change)
     if group.condition_2:
         param.mul_(group.param_factor)
-    return (param, exp_avg, exp_avg_diff, exp_avg_sq, prev_grad)
+    return (param, exp_avg, exp_avg_diff, exp_avg_sq, grad)
 
 
 def update_any_capturable(
@@ -78,23 +74,19 @@ def update_any_capturable(
     step_is_one = step == 1.0
     diff = grad.sub(prev_grad)
     diff = torch.where(ops.tensor(step_is_one, like), ops.tensor(0.0, like), diff)
-    prev_grad = grad
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     exp_avg_diff.lerp_(diff, ops.fit(group.one_minus_beta2, like))
-    m_diff = exp_avg_diff
     x = grad.add(diff.mul_(group.beta2))
     exp_avg_sq.mul_(group.beta3).add_(x.square_().mul_(group.one_minus_beta3))
-    v = exp_avg_sq
     average_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     diff_size = ops.div(group.lr_times_beta2, 1.0 - ops.power(group.beta2, step))
     sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - ops.power(group.beta3, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta3_to_step).add_(group.eps)
-    change = m.mul(average_size).add_(m_diff.mul(diff_size)).div_(denominator)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta3_to_step).add_(group.eps)
+    change = exp_avg.mul(average_size).add_(exp_avg_diff.mul(diff_size)).div_(denominator)
     if group.condition:
         param.mul_(group.one_minus_lr_times_weight_decay)
     param.sub_(change)
     if group.condition_2:
         param.mul_(group.param_factor)
-    return (param, exp_avg, exp_avg_diff, exp_avg_sq, prev_grad)
+    return (param, exp_avg, exp_avg_diff, exp_avg_sq, grad)

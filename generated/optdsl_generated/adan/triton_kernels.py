@@ -127,17 +127,13 @@ def any_element_0(
             grad = ops.neg(grad)
         diff = grad - prev_grad
         diff = tl.where(step_is_one, ops.constant(0.0, config.work), diff)
-        prev_grad = grad
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
-        m = exp_avg
         exp_avg_diff = ops.lerp(exp_avg_diff, diff, one_minus_beta2)
-        m_diff = exp_avg_diff
         x = grad + beta2 * diff
         exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * ops.square(x)
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta3_to_step) + eps
-        change = ops.div(average_size * m + diff_size * m_diff, denominator)
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta3_to_step) + eps
+        change = ops.div(average_size * exp_avg + diff_size * exp_avg_diff, denominator)
         if CONDITION:
             param = param * one_minus_lr_times_weight_decay
         param = param - change
@@ -150,7 +146,7 @@ def any_element_0(
         memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
         memory.store_elements(exp_avg_diff_slot, at_param, exp_avg_diff, words, AnyFields.exp_avg_diff, config)
         memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
-        memory.store_elements(prev_grad_slot, at_param, prev_grad, words, AnyFields.prev_grad, config)
+        memory.store_elements(prev_grad_slot, at_param, grad, words, AnyFields.prev_grad, config)
 
 
 PARTS = {

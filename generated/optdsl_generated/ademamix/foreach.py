@@ -50,16 +50,14 @@ def update_any(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     one_minus_beta3 = 1.0 - beta3
     torch._foreach_lerp_(exp_avg_slow, grad, each.numbers(one_minus_beta3, exp_avg_slow))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    mixture = torch._foreach_div(m, each.numbers(one_minus_beta1_to_step, m))
+    mixture = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
     torch._foreach_add_(mixture, exp_avg_slow, alpha=each.numbers(alpha, mixture))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
     torch._foreach_addcdiv_(param, mixture, denominator, value=each.numbers(-group.lr, param))
@@ -103,17 +101,15 @@ def update_any_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     one_minus_beta3 = 1.0 - beta3
     torch._foreach_lerp_(exp_avg_slow, grad, each.operands(one_minus_beta3, exp_avg_slow))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    mixture = torch._foreach_div(m, each.operands(one_minus_beta1_to_step, m))
+    mixture = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
     scratch = torch._foreach_mul(exp_avg_slow, each.operands(alpha, exp_avg_slow))
     torch._foreach_add_(mixture, scratch)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     torch._foreach_mul_(mixture, each.operands(group.lr, mixture))

@@ -48,14 +48,12 @@ def update_any(
         beta3 = group.beta3_2
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     one_minus_beta3 = 1.0 - beta3
     exp_avg_slow = ops.lerp(exp_avg_slow, grad, one_minus_beta3)
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    mixture = ops.div(m, one_minus_beta1_to_step) + alpha * exp_avg_slow
+    mixture = ops.div(exp_avg, one_minus_beta1_to_step) + alpha * exp_avg_slow
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
     param = param - ops.div(group.lr * mixture, denominator)
     return (param, exp_avg, exp_avg_slow, exp_avg_sq)

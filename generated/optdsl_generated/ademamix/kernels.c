@@ -133,12 +133,10 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 exp_avg_slow = op_lerp(exp_avg_slow, grad, one_minus_beta3);
-                real mixture = m / one_minus_beta1_to_step + alpha * exp_avg_slow;
+                real mixture = exp_avg / one_minus_beta1_to_step + alpha * exp_avg_slow;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 param = param - lr * mixture / denominator;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));

@@ -115,7 +115,6 @@ def any_group(options: model.Options) -> AnyGroup:
     weight_decouple = options["weight_decouple"]
     has_weight_decay = options["weight_decay"] != 0.0
     decay = 1.0 - options["lr"] * options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
     condition = (
         (options["alpha_warmup"] is not None and ops.or_nan(options["alpha_warmup"]) != 0.0)
@@ -127,7 +126,6 @@ def any_group(options: model.Options) -> AnyGroup:
         if options["t_alpha_beta3"] is not None and ops.or_nan(options["t_alpha_beta3"]) != 0.0
         else ops.or_nan(options["alpha_warmup"])
     )
-    alpha_2 = options["alpha"]
     condition_2 = (
         (options["beta3_warmup"] is not None and ops.or_nan(options["beta3_warmup"]) != 0.0)
         or (options["t_alpha_beta3"] is not None and ops.or_nan(options["t_alpha_beta3"]) != 0.0)
@@ -140,7 +138,6 @@ def any_group(options: model.Options) -> AnyGroup:
         else ops.or_nan(options["beta3_warmup"])
     )
     beta3 = options["beta3"]
-    beta3_2 = options["beta3"]
     one_minus_beta1 = 1.0 - options["beta1"]
     beta2 = options["beta2"]
     one_minus_beta2 = 1.0 - options["beta2"]
@@ -152,7 +149,7 @@ def any_group(options: model.Options) -> AnyGroup:
         maximize,
         weight_decouple,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         condition,
         condition_2,
         unscale,
@@ -160,12 +157,12 @@ def any_group(options: model.Options) -> AnyGroup:
         weight_decay,
         alpha,
         alpha_divisor,
-        alpha_2,
+        alpha,
         one_over_log_beta1,
         one_over_log_beta3,
         half_life_divisor,
         beta3,
-        beta3_2,
+        beta3,
         one_minus_beta1,
         beta2,
         one_minus_beta2,

@@ -43,15 +43,13 @@ def update_any(
         beta3 = group.beta3_2
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     one_minus_beta3 = 1.0 - beta3
     exp_avg_slow.lerp_(grad, ops.fit(one_minus_beta3, like))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    mixture = m.div(one_minus_beta1_to_step).add_(exp_avg_slow, alpha=ops.fit(alpha, like))
+    mixture = exp_avg.div(one_minus_beta1_to_step).add_(exp_avg_slow, alpha=ops.fit(alpha, like))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     param.addcdiv_(mixture, denominator, value=ops.fit(-group.lr, like))
     return (param, exp_avg, exp_avg_slow, exp_avg_sq)
 
@@ -90,14 +88,12 @@ def update_any_capturable(
         beta3 = group.beta3_2
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     one_minus_beta3 = 1.0 - beta3
     exp_avg_slow.lerp_(grad, ops.fit(one_minus_beta3, like))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    mixture = m.div(one_minus_beta1_to_step).add_(exp_avg_slow.mul(alpha))
+    mixture = exp_avg.div(one_minus_beta1_to_step).add_(exp_avg_slow.mul(alpha))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     param.addcdiv_(mixture.mul_(group.lr), denominator, value=-1.0)
     return (param, exp_avg, exp_avg_slow, exp_avg_sq)

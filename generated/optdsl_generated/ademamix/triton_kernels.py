@@ -146,12 +146,10 @@ def any_element_0(
             grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         exp_avg_slow = ops.lerp(exp_avg_slow, grad, one_minus_beta3)
-        mixture = ops.div(m, one_minus_beta1_to_step) + alpha * exp_avg_slow
+        mixture = ops.div(exp_avg, one_minus_beta1_to_step) + alpha * exp_avg_slow
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(lr * mixture, denominator)
 
         words = rounding.words(seed, at_index, stored_grad, config)

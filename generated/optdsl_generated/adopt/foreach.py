@@ -34,8 +34,7 @@ def update_any(
             torch._foreach_mul_(param, each.numbers(group.decay, param))
     elif group.has_weight_decay_2:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
-    condition = step == 1.0
-    if condition:
+    if step == 1.0:
         exp_avg_sq = torch._foreach_mul(grad, grad)
     else:
         scratch = torch._foreach_sqrt(exp_avg_sq)

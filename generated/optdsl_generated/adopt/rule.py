@@ -44,7 +44,6 @@ def any_group(options: model.Options) -> AnyGroup:
     weight_decouple = options["weight_decouple"]
     has_weight_decay = options["weight_decay"] != 0.0
     decay = 1.0 - options["lr"] * options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
     eps = options["eps"]
     has_clip_exponent = options["clip_exponent"] is not None
@@ -59,7 +58,7 @@ def any_group(options: model.Options) -> AnyGroup:
         maximize,
         weight_decouple,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         has_clip_exponent,
         unscale,
         decay,

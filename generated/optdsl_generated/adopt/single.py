@@ -30,8 +30,7 @@ def update_any(
             param.mul_(group.decay)
     elif group.has_weight_decay_2:
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
-    condition = step == 1.0
-    if condition:
+    if step == 1.0:
         exp_avg_sq = grad.square()
     else:
         normalised = grad.div(exp_avg_sq.sqrt().clamp_min_(ops.fit(group.eps, like)))

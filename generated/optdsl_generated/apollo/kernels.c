@@ -89,9 +89,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real direction = m / (op_sqrt(v) + eps);
+                real direction = exp_avg / (op_sqrt(exp_avg_sq) + eps);
                 param = param - rate * direction;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
@@ -260,11 +258,9 @@ static void each_element(const Frame *frame, int64_t job_number)
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real output_1 = 0;
             real direction = 0;
             if (FLAG_is_projected) {
-                output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                direction = output_1;
+                direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_not_disable_nl_2) {
                     sum_square_direction += op_square(direction);
                 }
@@ -339,12 +335,9 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real output_1 = 0;
                 real direction = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real m = 0;
-                real v = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -354,8 +347,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     grad = -grad;
                 }
                 if (FLAG_is_projected) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = output_1;
+                    direction = LOAD_HALF(FORMAT_output_1, output_1__at);
                     if (FLAG_not_disable_nl_2) {
                         direction = direction / divisor;
                     }
@@ -365,9 +357,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                     exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    direction = m / (op_sqrt(v) + eps);
+                    direction = exp_avg / (op_sqrt(exp_avg_sq) + eps);
                 }
                 param = param - rate * direction;
                 if (FLAG_has_weight_decay) {

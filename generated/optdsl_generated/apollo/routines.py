@@ -37,8 +37,7 @@ def update_matrix(options: Options, stack: Operands) -> None:
     scale_type_is_channel = options["scale_type"] == "channel"
     direction_factor = ops.sqrt(options["scale"]) if options["scale_front"] else 1.0
     if is_projected:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
         projector_unused = stack.load("<projector is new>")
         projector_is_new = projector_unused != 0.0
         projector = stack.load("projector")
@@ -58,15 +57,12 @@ def update_matrix(options: Options, stack: Operands) -> None:
                 )
             else:
                 svd = decompositions.svd(grad)
-                u = svd[0]
-                left = u
+                left = svd[0]
                 projector = stack.expand(matrices.first_columns(left, rank), shape_minus_2, projector_part)
         projected = matrices.product(projector.mT, grad)
         projected_avg = ops.lerp(projected_avg, projected, one_minus_beta1)
         projected_avg_sq = beta2 * projected_avg_sq + one_minus_beta2 * ops.square(projected)
-        m = projected_avg
-        v = projected_avg_sq
-        reduced = ops.div(m, ops.sqrt(v) + eps)
+        reduced = ops.div(projected_avg, ops.sqrt(projected_avg_sq) + eps)
         if scale_type_is_channel:
             norm_reduced = stack.spread(matrices.norm(reduced, -2), "column")
             norm_projected = stack.spread(matrices.norm(projected, -2), "column")

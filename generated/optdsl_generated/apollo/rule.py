@@ -126,7 +126,6 @@ def matrix_group(options: model.Options) -> MatrixGroup:
     beta2 = options["beta2"]
     one_minus_beta2 = 1.0 - options["beta2"]
     eps = options["eps"]
-    not_disable_nl_2 = not options["disable_nl"]
     direction_factor = 1.0 if options["scale_front"] else ops.sqrt(options["scale"])
     correct_bias = options["correct_bias"]
     lr = options["lr"]
@@ -140,7 +139,7 @@ def matrix_group(options: model.Options) -> MatrixGroup:
         not_disable_nl,
         condition,
         proj_is_random,
-        not_disable_nl_2,
+        not_disable_nl,
         correct_bias,
         has_weight_decay,
         unscale,

@@ -84,11 +84,9 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        scratch = torch._foreach_sqrt(v)
+        scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.operands(group.eps, scratch))
-        direction = torch._foreach_div(m, scratch)
+        direction = torch._foreach_div(exp_avg, scratch)
     torch._foreach_mul_(direction, each.operands(rate, direction))
     torch._foreach_sub_(param, direction)
     if group.has_weight_decay:

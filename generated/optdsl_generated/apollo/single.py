@@ -26,9 +26,7 @@ def update_vector(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
-    direction = m.div(v.sqrt().add_(group.eps))
+    direction = exp_avg.div(exp_avg_sq.sqrt().add_(group.eps))
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -109,9 +107,7 @@ def update_matrix(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
         exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-        m = exp_avg
-        v = exp_avg_sq
-        direction = m.div(v.sqrt().add_(group.eps))
+        direction = exp_avg.div(exp_avg_sq.sqrt().add_(group.eps))
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -142,9 +138,7 @@ def update_vector_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
-    direction = m.div(v.sqrt().add_(group.eps))
+    direction = exp_avg.div(exp_avg_sq.sqrt().add_(group.eps))
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -225,9 +219,7 @@ def update_matrix_capturable(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
         exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-        m = exp_avg
-        v = exp_avg_sq
-        direction = m.div(v.sqrt().add_(group.eps))
+        direction = exp_avg.div(exp_avg_sq.sqrt().add_(group.eps))
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:

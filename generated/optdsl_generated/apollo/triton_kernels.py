@@ -136,9 +136,7 @@ def vector_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        direction = ops.div(m, ops.sqrt(v) + eps)
+        direction = ops.div(exp_avg, ops.sqrt(exp_avg_sq) + eps)
         param = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param = param * decay
@@ -259,10 +257,9 @@ def matrix_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_PROJECTED:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
 
         if IS_PROJECTED:
-            direction = output_1
             if NOT_DISABLE_NL:
                 sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
 
@@ -366,7 +363,7 @@ def matrix_element_1(
         param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
         if IS_PROJECTED:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
@@ -376,16 +373,13 @@ def matrix_element_1(
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_PROJECTED:
-            direction = output_1
             if NOT_DISABLE_NL:
                 direction = ops.div(direction, divisor)
             direction = direction * direction_factor
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            direction = ops.div(m, ops.sqrt(v) + eps)
+            direction = ops.div(exp_avg, ops.sqrt(exp_avg_sq) + eps)
         param = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param = param * decay

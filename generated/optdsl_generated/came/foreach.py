@@ -41,10 +41,9 @@ def update_vector(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     torch._foreach_div_(direction, each.numbers(direction_divisor, direction))
     torch._foreach_lerp_(exp_avg, direction, each.numbers(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
-    torch._foreach_add_(param, m, alpha=each.numbers(-group.lr, param))
+    torch._foreach_add_(param, exp_avg, alpha=each.numbers(-group.lr, param))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -78,26 +77,23 @@ def update_matrix(
     torch._foreach_add_(
         exp_avg_sq_col, column_sum_square_grad, alpha=each.numbers(group.one_minus_beta2, exp_avg_sq_col)
     )
-    column_sum_exp_avg_sq_row = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
-    torch._foreach_div_(column_sum_exp_avg_sq_row, each.numbers(rows, column_sum_exp_avg_sq_row))
-    torch._foreach_sqrt_(column_sum_exp_avg_sq_row)
-    row_scale_factor = column_sum_exp_avg_sq_row
+    row_scale_factor = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+    torch._foreach_div_(row_scale_factor, each.numbers(rows, row_scale_factor))
+    torch._foreach_sqrt_(row_scale_factor)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = torch._foreach_rsqrt(exp_avg_sq_row)
     torch._foreach_mul_(row_scale, row_scale_factor)
     rsqrt_exp_avg_sq_col = torch._foreach_rsqrt(exp_avg_sq_col)
     # x comes first: the two scales of an idle row and column can overflow together.
-    direction = torch._foreach_mul(grad, row_scale)
-    torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
+    noise = torch._foreach_mul(grad, row_scale)
+    torch._foreach_mul_(noise, rsqrt_exp_avg_sq_col)
+    sum_square_direction = each.stack(each.sum_of_squares(noise), "cpu")
     numel = each.sizes(like, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
-    torch._foreach_div_(direction, each.numbers(direction_divisor, direction))
-    torch._foreach_lerp_(exp_avg, direction, each.numbers(group.one_minus_beta1, exp_avg))
-    m = exp_avg
-    torch._foreach_sub_(direction, m)
-    noise = direction
+    torch._foreach_div_(noise, each.numbers(direction_divisor, noise))
+    torch._foreach_lerp_(exp_avg, noise, each.numbers(group.one_minus_beta1, exp_avg))
+    torch._foreach_sub_(noise, exp_avg)
     row_sum_square_noise = each.sum_of_squares(noise, axis=-1)
     torch._foreach_mul_(exp_avg_res_row, each.numbers(group.beta3, exp_avg_res_row))
     torch._foreach_div_(row_sum_square_noise, each.numbers(columns, row_sum_square_noise))
@@ -112,19 +108,17 @@ def update_matrix(
     torch._foreach_add_(
         exp_avg_res_col, column_sum_square_noise, alpha=each.numbers(group.one_minus_beta3, exp_avg_res_col)
     )
-    column_sum_exp_avg_res_row = each.apply(torch.sum, exp_avg_res_row, dim=-2, keepdim=True)
-    torch._foreach_div_(column_sum_exp_avg_res_row, each.numbers(rows, column_sum_exp_avg_res_row))
-    torch._foreach_sqrt_(column_sum_exp_avg_res_row)
-    row_scale_factor = column_sum_exp_avg_res_row
+    row_scale_factor = each.apply(torch.sum, exp_avg_res_row, dim=-2, keepdim=True)
+    torch._foreach_div_(row_scale_factor, each.numbers(rows, row_scale_factor))
+    torch._foreach_sqrt_(row_scale_factor)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = torch._foreach_rsqrt(exp_avg_res_row)
     torch._foreach_mul_(row_scale, row_scale_factor)
     rsqrt_exp_avg_res_col = torch._foreach_rsqrt(exp_avg_res_col)
     # x comes first: the two scales of an idle row and column can overflow together.
-    scratch = torch._foreach_mul(m, row_scale)
-    torch._foreach_mul_(scratch, rsqrt_exp_avg_res_col)
-    m = scratch
+    m = torch._foreach_mul(exp_avg, row_scale)
+    torch._foreach_mul_(m, rsqrt_exp_avg_res_col)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
     torch._foreach_add_(param, m, alpha=each.numbers(-group.lr, param))
@@ -157,10 +151,9 @@ def update_vector_capturable(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     torch._foreach_div_(direction, each.operands(direction_divisor, direction))
     torch._foreach_lerp_(exp_avg, direction, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
-    scratch = torch._foreach_mul(m, each.operands(group.lr, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(group.lr, exp_avg))
     torch._foreach_sub_(param, scratch)
     return (param, exp_avg, exp_avg_sq)
 
@@ -196,26 +189,23 @@ def update_matrix_capturable(
     torch._foreach_add_(column_sum_square_grad, each.operands(group.eps1, column_sum_square_grad))
     torch._foreach_mul_(column_sum_square_grad, each.operands(group.one_minus_beta2, column_sum_square_grad))
     torch._foreach_add_(exp_avg_sq_col, column_sum_square_grad)
-    column_sum_exp_avg_sq_row = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
-    torch._foreach_div_(column_sum_exp_avg_sq_row, each.operands(rows, column_sum_exp_avg_sq_row))
-    torch._foreach_sqrt_(column_sum_exp_avg_sq_row)
-    row_scale_factor = column_sum_exp_avg_sq_row
+    row_scale_factor = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+    torch._foreach_div_(row_scale_factor, each.operands(rows, row_scale_factor))
+    torch._foreach_sqrt_(row_scale_factor)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = torch._foreach_rsqrt(exp_avg_sq_row)
     torch._foreach_mul_(row_scale, row_scale_factor)
     rsqrt_exp_avg_sq_col = torch._foreach_rsqrt(exp_avg_sq_col)
     # x comes first: the two scales of an idle row and column can overflow together.
-    direction = torch._foreach_mul(grad, row_scale)
-    torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    sum_square_direction = each.stack(each.sum_of_squares(direction))
+    noise = torch._foreach_mul(grad, row_scale)
+    torch._foreach_mul_(noise, rsqrt_exp_avg_sq_col)
+    sum_square_direction = each.stack(each.sum_of_squares(noise))
     numel = each.sizes(like, "numel", on_device=True)
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
-    torch._foreach_div_(direction, each.operands(direction_divisor, direction))
-    torch._foreach_lerp_(exp_avg, direction, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
-    torch._foreach_sub_(direction, m)
-    noise = direction
+    torch._foreach_div_(noise, each.operands(direction_divisor, noise))
+    torch._foreach_lerp_(exp_avg, noise, each.operands(group.one_minus_beta1, exp_avg))
+    torch._foreach_sub_(noise, exp_avg)
     row_sum_square_noise = each.sum_of_squares(noise, axis=-1)
     torch._foreach_mul_(exp_avg_res_row, each.operands(group.beta3, exp_avg_res_row))
     torch._foreach_div_(row_sum_square_noise, each.operands(columns, row_sum_square_noise))
@@ -228,19 +218,17 @@ def update_matrix_capturable(
     torch._foreach_add_(column_sum_square_noise, each.operands(group.eps2, column_sum_square_noise))
     torch._foreach_mul_(column_sum_square_noise, each.operands(group.one_minus_beta3, column_sum_square_noise))
     torch._foreach_add_(exp_avg_res_col, column_sum_square_noise)
-    column_sum_exp_avg_res_row = each.apply(torch.sum, exp_avg_res_row, dim=-2, keepdim=True)
-    torch._foreach_div_(column_sum_exp_avg_res_row, each.operands(rows, column_sum_exp_avg_res_row))
-    torch._foreach_sqrt_(column_sum_exp_avg_res_row)
-    row_scale_factor = column_sum_exp_avg_res_row
+    row_scale_factor = each.apply(torch.sum, exp_avg_res_row, dim=-2, keepdim=True)
+    torch._foreach_div_(row_scale_factor, each.operands(rows, row_scale_factor))
+    torch._foreach_sqrt_(row_scale_factor)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = torch._foreach_rsqrt(exp_avg_res_row)
     torch._foreach_mul_(row_scale, row_scale_factor)
     rsqrt_exp_avg_res_col = torch._foreach_rsqrt(exp_avg_res_col)
     # x comes first: the two scales of an idle row and column can overflow together.
-    scratch = torch._foreach_mul(m, row_scale)
-    torch._foreach_mul_(scratch, rsqrt_exp_avg_res_col)
-    m = scratch
+    m = torch._foreach_mul(exp_avg, row_scale)
+    torch._foreach_mul_(m, rsqrt_exp_avg_res_col)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     torch._foreach_mul_(m, each.operands(group.lr, m))

@@ -30,10 +30,9 @@ def update_vector(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, group.one_minus_beta1)
-    m = exp_avg
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
-    param = param - group.lr * m
+    param = param - group.lr * exp_avg
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -76,8 +75,7 @@ def update_matrix(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, group.one_minus_beta1)
-    m = exp_avg
-    noise = direction - m
+    noise = direction - exp_avg
     row_sum_square_noise = ops.square(noise).sum(-1, keepdim=True)
     exp_avg_res_row = (
         group.beta3 * exp_avg_res_row + group.one_minus_beta3 * (ops.div(row_sum_square_noise, columns) + group.eps2)
@@ -93,7 +91,7 @@ def update_matrix(
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     # x comes first: the two scales of an idle row and column can overflow together.
-    m = m * row_scale * rsqrt_exp_avg_res_col
+    m = exp_avg * row_scale * rsqrt_exp_avg_res_col
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
     param = param - group.lr * m

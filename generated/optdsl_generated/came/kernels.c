@@ -125,11 +125,10 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real direction = grad * op_rsqrt(exp_avg_sq);
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }
-                param = param - lr * m;
+                param = param - lr * exp_avg;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -412,8 +411,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
-                real noise = direction - m;
+                real noise = direction - exp_avg;
                 if (WIDE) row_sum_square_noise += op_square(noise); else row_sum_square_noise_terms[i] = op_square(noise);
                 column_sum_square_noise_at[i] = combined(SUM, column_sum_square_noise_at[i], op_square(noise));
             }
@@ -572,9 +570,8 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                 real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
                 /* x comes first: the two scales of an idle row and column can overflow together. */
-                m = m * row_scale_2 * rsqrt_exp_avg_res_col;
+                real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }
@@ -885,8 +882,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
-                real noise = direction - m;
+                real noise = direction - exp_avg;
                 row_sum_square_noise_at[i] = combined(SUM, row_sum_square_noise_at[i], op_square(noise));
                 if (WIDE) column_sum_square_noise += op_square(noise); else column_sum_square_noise_terms[i] = op_square(noise);
             }
@@ -1045,9 +1041,8 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                 real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
                 /* x comes first: the two scales of an idle row and column can overflow together. */
-                m = m * row_scale_2 * rsqrt_exp_avg_res_col;
+                real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }
@@ -1431,8 +1426,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
-                real noise = direction - m;
+                real noise = direction - exp_avg;
                 if (WIDE) row_sum_square_noise += op_square(noise); else row_sum_square_noise_terms[i] = op_square(noise);
                 column_sum_square_noise_at[i] = combined(SUM, column_sum_square_noise_at[i], op_square(noise));
             }
@@ -1591,9 +1585,8 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                 real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
                 direction = direction / direction_divisor;
                 exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real m = exp_avg;
                 /* x comes first: the two scales of an idle row and column can overflow together. */
-                m = m * row_scale_2 * rsqrt_exp_avg_res_col;
+                real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }
@@ -1794,8 +1787,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
             exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            real m = exp_avg;
-            real noise = direction - m;
+            real noise = direction - exp_avg;
             real row_sum_square_noise = op_square(noise);
             real column_sum_square_noise = op_square(noise);
             real exp_avg_res_row = exp_avg_res_row_at[i];
@@ -1810,7 +1802,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
             real param = LOAD(FORMAT_param, param_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
-            m = m * row_scale * rsqrt_exp_avg_res_col;
+            real m = exp_avg * row_scale * rsqrt_exp_avg_res_col;
             if (FLAG_has_weight_decay) {
                 param = param * decay;
             }

@@ -25,14 +25,13 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
+    direction = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_add_(scratch, each.operands(group.eps1, scratch))
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
-    torch._foreach_add_(exp_avg_sq_2, scratch)
-    torch._foreach_rsqrt_(exp_avg_sq_2)
-    torch._foreach_mul_(exp_avg_sq_2, grad)
-    direction = exp_avg_sq_2
+    torch._foreach_add_(direction, scratch)
+    torch._foreach_rsqrt_(direction)
+    torch._foreach_mul_(direction, grad)
     sum_square_direction = each.stack(each.sum_of_squares(direction))
     shards.kept["numel"] = numel
     shards.kept["sum_square_direction"] = sum_square_direction
@@ -60,10 +59,9 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     torch._foreach_mul_(direction, grad)
     torch._foreach_div_(direction, each.operands(direction_divisor, direction))
     torch._foreach_lerp_(exp_avg, direction, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
-    scratch = torch._foreach_mul(m, each.operands(group.lr, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(group.lr, exp_avg))
     torch._foreach_sub_(param, scratch)
     return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
 
@@ -150,13 +148,11 @@ def matrix_round_3(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     # x comes first: the two scales of an idle row and column can overflow together.
-    direction = torch._foreach_mul(grad, row_scale)
-    torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    torch._foreach_div_(direction, each.operands(direction_divisor, direction))
-    exp_avg_2 = torch._foreach_lerp(exp_avg, direction, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg_2
-    torch._foreach_sub_(direction, m)
-    noise = direction
+    noise = torch._foreach_mul(grad, row_scale)
+    torch._foreach_mul_(noise, rsqrt_exp_avg_sq_col)
+    torch._foreach_div_(noise, each.operands(direction_divisor, noise))
+    exp_avg_2 = torch._foreach_lerp(exp_avg, noise, each.operands(group.one_minus_beta1, exp_avg))
+    torch._foreach_sub_(noise, exp_avg_2)
     row_sum_square_noise = each.sum_of_squares(noise, axis=-1)
     column_sum_square_noise = each.sum_of_squares(noise, axis=-2)
     shards.kept["direction_divisor"] = direction_divisor
@@ -216,11 +212,9 @@ def matrix_round_5(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
     torch._foreach_div_(direction, each.operands(direction_divisor, direction))
     torch._foreach_lerp_(exp_avg, direction, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg
     # x comes first: the two scales of an idle row and column can overflow together.
-    scratch = torch._foreach_mul(m, row_scale_2)
-    torch._foreach_mul_(scratch, rsqrt_exp_avg_res_col)
-    m = scratch
+    m = torch._foreach_mul(exp_avg, row_scale_2)
+    torch._foreach_mul_(m, rsqrt_exp_avg_res_col)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     torch._foreach_mul_(m, each.operands(group.lr, m))

@@ -31,10 +31,9 @@ def update_vector(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     if group.has_weight_decay:
         param.mul_(group.decay)
-    param.add_(m, alpha=ops.fit(-group.lr, like))
+    param.add_(exp_avg, alpha=ops.fit(-group.lr, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -77,8 +76,7 @@ def update_matrix(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
-    noise = direction.sub_(m)
+    noise = direction.sub_(exp_avg)
     row_sum_square_noise = ops.sum_of_squares(noise, axis=-1)
     exp_avg_res_row.mul_(group.beta3).add_(
         row_sum_square_noise.div_(columns).add_(group.eps2), alpha=ops.fit(group.one_minus_beta3, like)
@@ -94,7 +92,7 @@ def update_matrix(
     row_scale = exp_avg_res_row.rsqrt().mul_(row_scale_factor)
     rsqrt_exp_avg_res_col = exp_avg_res_col.rsqrt()
     # x comes first: the two scales of an idle row and column can overflow together.
-    m = m.mul(row_scale).mul_(rsqrt_exp_avg_res_col)
+    m = exp_avg.mul(row_scale).mul_(rsqrt_exp_avg_res_col)
     if group.has_weight_decay:
         param.mul_(group.decay)
     param.add_(m, alpha=ops.fit(-group.lr, like))
@@ -117,10 +115,9 @@ def update_vector_capturable(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
     if group.has_weight_decay:
         param.mul_(group.decay)
-    param.sub_(m.mul(group.lr))
+    param.sub_(exp_avg.mul(group.lr))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -164,8 +161,7 @@ def update_matrix_capturable(
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
-    m = exp_avg
-    noise = direction.sub_(m)
+    noise = direction.sub_(exp_avg)
     row_sum_square_noise = ops.sum_of_squares(noise, axis=-1)
     exp_avg_res_row.mul_(group.beta3).add_(
         row_sum_square_noise.div_(columns).add_(group.eps2).mul_(group.one_minus_beta3)
@@ -181,7 +177,7 @@ def update_matrix_capturable(
     row_scale = exp_avg_res_row.rsqrt().mul_(row_scale_factor)
     rsqrt_exp_avg_res_col = exp_avg_res_col.rsqrt()
     # x comes first: the two scales of an idle row and column can overflow together.
-    m = m.mul(row_scale).mul_(rsqrt_exp_avg_res_col)
+    m = exp_avg.mul(row_scale).mul_(rsqrt_exp_avg_res_col)
     if group.has_weight_decay:
         param.mul_(group.decay)
     param.sub_(m.mul_(group.lr))

@@ -244,10 +244,9 @@ def vector_element_1(
         direction = grad * ops.rsqrt(exp_avg_sq)
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
-        m = exp_avg
         if HAS_WEIGHT_DECAY:
             param = param * decay
-        param = param - lr * m
+        param = param - lr * exp_avg
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -502,8 +501,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
-        m = exp_avg
-        noise = direction - m
+        noise = direction - exp_avg
         reductions.write(row_sum_square_noise_out, "sum", "row", tile, ops.square(noise), at_element)
         column_sum_square_noise = reductions.add("sum", column_sum_square_noise, ops.square(noise), at_element)
 
@@ -673,9 +671,8 @@ def matrix_element_5(
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
-        m = exp_avg
         # x comes first: the two scales of an idle row and column can overflow together.
-        m = m * row_scale_2 * rsqrt_exp_avg_res_col
+        m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * m
@@ -847,8 +844,7 @@ def matrix_small_matrices_1(
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
-    m = exp_avg
-    noise = direction - m
+    noise = direction - exp_avg
     row_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, config, axis=-1)
     column_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, config, axis=-2)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_square_noise, columns) + eps2)
@@ -861,7 +857,7 @@ def matrix_small_matrices_1(
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
     param = memory.load_elements(param_slot, at_param, MatrixSmallFields.param, config)
     # x comes first: the two scales of an idle row and column can overflow together.
-    m = m * row_scale * rsqrt_exp_avg_res_col
+    m = exp_avg * row_scale * rsqrt_exp_avg_res_col
     if HAS_WEIGHT_DECAY:
         param = param * decay
     param = param - lr * m
@@ -1130,8 +1126,7 @@ def matrix_transposed_element_3(
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
-        m = exp_avg
-        noise = direction - m
+        noise = direction - exp_avg
         row_sum_square_noise = reductions.add("sum", row_sum_square_noise, ops.square(noise), at_element)
         reductions.write(column_sum_square_noise_out, "sum", "row", tile, ops.square(noise), at_element)
 
@@ -1309,9 +1304,8 @@ def matrix_transposed_element_5(
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
-        m = exp_avg
         # x comes first: the two scales of an idle row and column can overflow together.
-        m = m * row_scale_2 * rsqrt_exp_avg_res_col
+        m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * m

@@ -33,11 +33,9 @@ def update_any(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     # The signs are multiplied, because the product of two small values can underflow to zero.
     scratch = torch._foreach_sign(grad)
-    torch._foreach_mul_(scratch, m)
+    torch._foreach_mul_(scratch, exp_avg)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
     count = each.stack(each.apply(torch.sum, scratch), "cpu")
@@ -52,11 +50,11 @@ def update_any(
         torch._foreach_mul_(param, each.numbers(group.decay, param))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-    torch._foreach_mul_(scratch, m)
+    torch._foreach_mul_(scratch, exp_avg)
     torch._foreach_mul_(scratch, each.numbers(step_size, scratch))
     torch._foreach_addcdiv_(param, scratch, denominator, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
@@ -81,11 +79,9 @@ def update_any_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     # The signs are multiplied, because the product of two small values can underflow to zero.
     scratch = torch._foreach_sign(grad)
-    torch._foreach_mul_(scratch, m)
+    torch._foreach_mul_(scratch, exp_avg)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
     count = each.stack(each.apply(torch.sum, scratch))
@@ -100,11 +96,11 @@ def update_any_capturable(
         torch._foreach_mul_(param, each.operands(group.decay, param))
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-    torch._foreach_mul_(scratch, m)
+    torch._foreach_mul_(scratch, exp_avg)
     torch._foreach_mul_(scratch, each.operands(step_size, scratch))
     torch._foreach_addcdiv_(param, scratch, denominator, value=-1.0)
     return (param, exp_avg, exp_avg_sq)

@@ -25,10 +25,8 @@ def update_any(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    agrees = m * ops.sign(grad) > 0.0
+    agrees = exp_avg * ops.sign(grad) > 0.0
     count = ops.real(agrees).sum().double()
     if group.rescale_is_share:
         numel = ops.size_of(like.shape, "numel")
@@ -41,6 +39,6 @@ def update_any(
     param = ops.where(group.has_weight_decay, param_2, param)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
-    param = param - ops.div(step_size * (ops.real(agrees) * m), denominator)
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
+    param = param - ops.div(step_size * (ops.real(agrees) * exp_avg), denominator)
     return (param, exp_avg, exp_avg_sq)

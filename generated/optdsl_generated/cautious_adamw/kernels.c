@@ -70,9 +70,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             }
             real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-            real m = exp_avg;
             /* The signs are multiplied, because the product of two small values can underflow to zero. */
-            bool agrees = m * op_sign(grad) > (real)0.0;
+            bool agrees = exp_avg * op_sign(grad) > (real)0.0;
             count += agrees ? (real)1.0 : (real)0.0;
         }
         reduce_tensor(SUM, SCALARS(BUFFER_count), job, count);
@@ -146,16 +145,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The signs are multiplied, because the product of two small values can underflow to zero. */
-                bool agrees = m * op_sign(grad) > (real)0.0;
+                bool agrees = exp_avg * op_sign(grad) > (real)0.0;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
-                param = param - step_size * ((agrees ? (real)1.0 : (real)0.0) * m) / denominator;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+                param = param - step_size * ((agrees ? (real)1.0 : (real)0.0) * exp_avg) / denominator;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));

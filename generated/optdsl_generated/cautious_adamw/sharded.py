@@ -31,11 +31,10 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    m = exp_avg_2
     # The signs are multiplied, because the product of two small values can underflow to zero.
     scratch = torch._foreach_sign(grad)
-    torch._foreach_mul_(m, scratch)
-    agrees = each.apply(torch.gt, m, each.tensors(0.0, like))
+    torch._foreach_mul_(exp_avg_2, scratch)
+    agrees = each.apply(torch.gt, exp_avg_2, each.tensors(0.0, like))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
     count = each.stack(each.apply(torch.sum, scratch))
     shards.kept["numel"] = numel if group.rescale_is_share else None
@@ -69,20 +68,18 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     # The signs are multiplied, because the product of two small values can underflow to zero.
     scratch = torch._foreach_sign(grad)
-    torch._foreach_mul_(scratch, m)
+    torch._foreach_mul_(scratch, exp_avg)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-    torch._foreach_mul_(scratch, m)
+    torch._foreach_mul_(scratch, exp_avg)
     torch._foreach_mul_(scratch, each.operands(step_size, scratch))
     torch._foreach_addcdiv_(param, scratch, denominator, value=-1.0)
     return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}

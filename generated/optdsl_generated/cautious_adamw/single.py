@@ -27,10 +27,8 @@ def update_any(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    agrees = torch.gt(grad.sign().mul_(m), ops.tensor(0.0, like))
+    agrees = torch.gt(grad.sign().mul_(exp_avg), ops.tensor(0.0, like))
     count = agrees.to(like.dtype).sum().item()
     if group.rescale_is_share:
         numel = ops.size_of(like.shape, "numel")
@@ -43,8 +41,8 @@ def update_any(
         param.mul_(group.decay)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
-    param.addcdiv_(agrees.to(like.dtype).mul_(m), denominator, value=ops.fit(-step_size, like))
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    param.addcdiv_(agrees.to(like.dtype).mul_(exp_avg), denominator, value=ops.fit(-step_size, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -59,10 +57,8 @@ def update_any_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    agrees = torch.gt(grad.sign().mul_(m), ops.tensor(0.0, like))
+    agrees = torch.gt(grad.sign().mul_(exp_avg), ops.tensor(0.0, like))
     count = agrees.to(like.dtype).sum().double()
     if group.rescale_is_share:
         numel = ops.size_of(like.shape, "numel")
@@ -75,6 +71,6 @@ def update_any_capturable(
         param.mul_(group.decay)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
-    param.addcdiv_(agrees.to(like.dtype).mul_(m).mul_(step_size), denominator, value=-1.0)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    param.addcdiv_(agrees.to(like.dtype).mul_(exp_avg).mul_(step_size), denominator, value=-1.0)
     return (param, exp_avg, exp_avg_sq)

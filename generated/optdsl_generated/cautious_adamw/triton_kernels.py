@@ -81,9 +81,8 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         if MAXIMIZE:
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
-        m = exp_avg
         # The signs are multiplied, because the product of two small values can underflow to zero.
-        agrees = m * ops.sign(grad) > 0.0
+        agrees = exp_avg * ops.sign(grad) > 0.0
         count = reductions.add("sum", count, agrees.to(config.work), at_element)
 
     reductions.finish(reductions.destination(entry, AnyFields.count, config), "sum", "tensor", strip, count)
@@ -159,15 +158,13 @@ def any_element_1(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The signs are multiplied, because the product of two small values can underflow to zero.
-        agrees = m * ops.sign(grad) > 0.0
+        agrees = exp_avg * ops.sign(grad) > 0.0
         if HAS_WEIGHT_DECAY:
             param = param * decay
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
-        param = param - ops.div(step_size * (agrees.to(config.work) * m), denominator)
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
+        param = param - ops.div(step_size * (agrees.to(config.work) * exp_avg), denominator)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

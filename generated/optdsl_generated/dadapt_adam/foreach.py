@@ -33,17 +33,16 @@ def update_any(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     if group.has_lr:
-        exp_avg_factor = group.layer_scale * rate * group.one_minus_beta1
+        exp_avg_factor = group.layer_scale * group.rate * group.one_minus_beta1
         torch._foreach_mul_(exp_avg, each.numbers(group.beta1, exp_avg))
         torch._foreach_add_(exp_avg, grad, alpha=each.numbers(exp_avg_factor, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         scratch = torch._foreach_abs(grad)
         s_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
         s_factor = each.apply(torch.where, s_test, grad, each.tensors(0.0, like))
@@ -51,11 +50,10 @@ def update_any(
         # inflate d.
         torch._foreach_mul_(s, each.numbers(group.memory, s))
         torch._foreach_add_(s, s_factor, alpha=each.numbers(rate_times_one_minus_memory, s))
-    has_denominator_18 = group.has_denominator_18
-    has_denominator = has_denominator_18 != 0.0
+    has_denominator = group.has_denominator != 0.0
     if has_denominator:
         if group.condition:
-            param_factor = 1.0 - rate * group.weight_decay
+            param_factor = 1.0 - group.rate * group.weight_decay
             torch._foreach_mul_(param, each.numbers(param_factor, param))
         if group.has_lr:
             scratch = torch._foreach_sqrt(exp_avg_sq)
@@ -79,13 +77,12 @@ def update_any_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
             grad = torch._foreach_add(grad, scratch)
     if group.has_lr:
-        exp_avg_factor = group.layer_scale * rate * group.one_minus_beta1
+        exp_avg_factor = group.layer_scale * group.rate * group.one_minus_beta1
         torch._foreach_mul_(exp_avg, each.operands(group.beta1, exp_avg))
         scratch = torch._foreach_mul(grad, each.operands(exp_avg_factor, grad))
         torch._foreach_add_(exp_avg, scratch)
@@ -93,7 +90,7 @@ def update_any_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         scratch = torch._foreach_abs(grad)
         s_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
         s_factor = each.apply(torch.where, s_test, grad, each.tensors(0.0, like))
@@ -102,10 +99,9 @@ def update_any_capturable(
         torch._foreach_mul_(s, each.operands(group.memory, s))
         torch._foreach_mul_(s_factor, each.operands(rate_times_one_minus_memory, s_factor))
         torch._foreach_add_(s, s_factor)
-    has_denominator_18 = group.has_denominator_18
-    has_denominator = has_denominator_18 != 0.0
+    has_denominator = group.has_denominator != 0.0
     if group.condition:
-        param_factor = 1.0 - rate * group.weight_decay
+        param_factor = 1.0 - group.rate * group.weight_decay
         param_2 = torch._foreach_mul(param, each.operands(param_factor, param))
     else:
         param_2 = param

@@ -24,14 +24,13 @@ def update_any(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    rate = group.rate_9
     if group.not_decouple:
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay, grad_2, grad)
-    exp_avg_factor = group.layer_scale * rate * group.one_minus_beta1
+    exp_avg_factor = group.layer_scale * group.rate * group.one_minus_beta1
     exp_avg_2 = group.beta1 * exp_avg + exp_avg_factor * grad
     exp_avg_sq_2 = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    rate_times_one_minus_memory = rate * group.one_minus_memory
+    rate_times_one_minus_memory = group.rate * group.one_minus_memory
     s_test = abs(grad) < math.inf
     s_factor = ops.where(s_test, grad, 0.0)
     # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
@@ -40,13 +39,14 @@ def update_any(
     s = ops.where(group.has_lr, s_2, s)
     exp_avg = ops.where(group.has_lr, exp_avg_2, exp_avg)
     exp_avg_sq = ops.where(group.has_lr, exp_avg_sq_2, exp_avg_sq)
-    has_denominator_18 = group.has_denominator_18
-    has_denominator = has_denominator_18 != 0.0
-    param_factor = 1.0 - ops.only_where(has_denominator, rate) * ops.only_where(has_denominator, group.weight_decay)
+    has_denominator = group.has_denominator != 0.0
+    param_factor = (
+        1.0 - ops.only_where(has_denominator, group.rate) * ops.only_where(has_denominator, group.weight_decay)
+    )
     param_2 = ops.only_where(has_denominator, param) * param_factor
     param_2 = ops.where(group.condition, param_2, param)
     param_3 = (
-        param_2
+        ops.only_where(has_denominator, param_2)
         - ops.div(
             ops.only_where(has_denominator, exp_avg),
             ops.sqrt(ops.only_where(has_denominator, exp_avg_sq)) + ops.only_where(has_denominator, group.eps),

@@ -31,7 +31,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double rate_9 = frame->group[1];
+    const double rate = frame->group[1];
     const double layer_scale = frame->group[3];
     const double one_minus_beta1 = frame->group[4];
     const double one_minus_memory = frame->group[8];
@@ -40,15 +40,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     double exp_avg_factor = 0;
     double rate_times_one_minus_memory = 0;
     double param_factor = 0;
-    double rate = rate_9;
     if (FLAG_has_lr) {
         exp_avg_factor = layer_scale * rate * one_minus_beta1;
         SCALARS(BUFFER_exp_avg_factor)[0] = exp_avg_factor;
         rate_times_one_minus_memory = rate * one_minus_memory;
         SCALARS(BUFFER_rate_times_one_minus_memory)[0] = rate_times_one_minus_memory;
     }
-    double has_denominator_18_2 = has_denominator_18;
-    bool has_denominator = has_denominator_18_2 != 0.0;
+    bool has_denominator = has_denominator_18 != 0.0;
     SCALARS(BUFFER_has_denominator)[0] = has_denominator;
     if (FLAG_condition) {
         param_factor = 1.0 - rate * weight_decay;

@@ -24,7 +24,7 @@ class AnyGroup(NamedTuple):
     has_lr: bool
     condition: bool
     unscale: float
-    rate_9: float
+    rate: float
     weight_decay: float
     layer_scale: float
     one_minus_beta1: float
@@ -33,7 +33,7 @@ class AnyGroup(NamedTuple):
     one_minus_beta2: float
     one_minus_memory: float
     memory: float
-    has_denominator_18: float
+    has_denominator: float
     eps: float
 
 

@@ -27,25 +27,23 @@ def update_any(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     if group.has_lr:
-        exp_avg_factor = group.layer_scale * rate * group.one_minus_beta1
+        exp_avg_factor = group.layer_scale * group.rate * group.one_minus_beta1
         exp_avg.mul_(group.beta1).add_(grad, alpha=ops.fit(exp_avg_factor, like))
         exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         s_test = torch.lt(grad.abs(), ops.tensor(math.inf, like))
         s_factor = torch.where(s_test, grad, ops.tensor(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
         # inflate d.
         s.mul_(group.memory).add_(s_factor, alpha=ops.fit(rate_times_one_minus_memory, like))
-    has_denominator_18 = group.has_denominator_18
-    has_denominator = has_denominator_18 != 0.0
+    has_denominator = group.has_denominator != 0.0
     if has_denominator:
         if group.condition:
-            param_factor = 1.0 - rate * group.weight_decay
+            param_factor = 1.0 - group.rate * group.weight_decay
             param.mul_(param_factor)
         if group.has_lr:
             param.addcdiv_(exp_avg, exp_avg_sq.sqrt().add_(group.eps), value=-1.0)
@@ -61,24 +59,22 @@ def update_any_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param.mul(group.weight_decay))
     if group.has_lr:
-        exp_avg_factor = group.layer_scale * rate * group.one_minus_beta1
+        exp_avg_factor = group.layer_scale * group.rate * group.one_minus_beta1
         exp_avg.mul_(group.beta1).add_(grad.mul(exp_avg_factor))
         exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         s_test = torch.lt(grad.abs(), ops.tensor(math.inf, like))
         s_factor = torch.where(s_test, grad, ops.tensor(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
         # inflate d.
         s.mul_(group.memory).add_(s_factor.mul_(rate_times_one_minus_memory))
-    has_denominator_18 = group.has_denominator_18
-    has_denominator = has_denominator_18 != 0.0
+    has_denominator = group.has_denominator != 0.0
     if group.condition:
-        param_factor = 1.0 - rate * group.weight_decay
+        param_factor = 1.0 - group.rate * group.weight_decay
         param_2 = param.mul(param_factor)
     else:
         param_2 = param

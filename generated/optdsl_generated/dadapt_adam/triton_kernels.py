@@ -50,14 +50,13 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    rate_9 = memory.number(numbers, entry, AnyNumbers.rate_9, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_9, tl.float64)
     layer_scale = memory.number(numbers, entry, AnyNumbers.layer_scale, tl.float64)
     one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, tl.float64)
     one_minus_memory = memory.number(numbers, entry, AnyNumbers.one_minus_memory, tl.float64)
     has_denominator_18 = memory.number(numbers, entry, AnyNumbers.has_denominator_18, tl.float64)
     weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, tl.float64)
 
-    rate = rate_9
     if HAS_LR:
         exp_avg_factor = layer_scale * rate * one_minus_beta1
         rate_times_one_minus_memory = rate * one_minus_memory

@@ -36,11 +36,9 @@ def update_vector(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
-    scratch = torch._foreach_sqrt(v)
+    scratch = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_add_(scratch, each.numbers(added, scratch))
-    direction = torch._foreach_div(m, scratch)
+    direction = torch._foreach_div(exp_avg, scratch)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -103,11 +101,9 @@ def update_matrix(
         torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-        m = exp_avg
-        v = exp_avg_sq
-        scratch = torch._foreach_sqrt(v)
+        scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.numbers(added, scratch))
-        direction = torch._foreach_div(m, scratch)
+        direction = torch._foreach_div(exp_avg, scratch)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -142,11 +138,9 @@ def update_vector_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
-    scratch = torch._foreach_sqrt(v)
+    scratch = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_add_(scratch, each.operands(added, scratch))
-    direction = torch._foreach_div(m, scratch)
+    direction = torch._foreach_div(exp_avg, scratch)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -214,11 +208,9 @@ def update_matrix_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        scratch = torch._foreach_sqrt(v)
+        scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.operands(added, scratch))
-        direction = torch._foreach_div(m, scratch)
+        direction = torch._foreach_div(exp_avg, scratch)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:

@@ -28,9 +28,7 @@ def update_vector(
         added = group.eps
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
-    direction = ops.div(m, ops.sqrt(v) + added)
+    direction = ops.div(exp_avg, ops.sqrt(exp_avg_sq) + added)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:
@@ -88,9 +86,7 @@ def update_matrix(
     else:
         exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
         exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        direction = ops.div(m, ops.sqrt(v) + added)
+        direction = ops.div(exp_avg, ops.sqrt(exp_avg_sq) + added)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
     else:

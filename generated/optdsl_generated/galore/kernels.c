@@ -99,9 +99,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real direction = m / (op_sqrt(v) + added);
+                real direction = exp_avg / (op_sqrt(exp_avg_sq) + added);
                 if (FLAG_condition) {
                     param = param * one_minus_lr_times_weight_decay;
                 }
@@ -299,13 +297,10 @@ static void each_element(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real output_1 = 0;
                 real product_projector_reduced = 0;
                 real direction = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real m = 0;
-                real v = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -315,17 +310,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                     grad = -grad;
                 }
                 if (FLAG_is_projected) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    product_projector_reduced = output_1;
+                    product_projector_reduced = LOAD_HALF(FORMAT_output_1, output_1__at);
                     direction = scale * product_projector_reduced;
                 } else {
                     exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
                     exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                     exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    direction = m / (op_sqrt(v) + added);
+                    direction = exp_avg / (op_sqrt(exp_avg_sq) + added);
                 }
                 if (FLAG_condition_2) {
                     param = param * one_minus_lr_times_weight_decay;

@@ -23,13 +23,10 @@ def update_matrix(options: Options, stack: Operands) -> None:
     condition = True
     update_proj_gap = options["update_proj_gap"]
     rank = ops.or_nan(options["rank"])
-    proj_type_is_full_2 = options["proj_type"] == "full"
-    proj_type_is_full_3 = options["proj_type"] == "full"
     one_minus_beta1 = 1.0 - options["beta1"]
     one_minus_beta2 = 1.0 - options["beta2"]
     if is_projected:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
         projector_unused = stack.load("<projector is new>")
         projector_is_new = projector_unused != 0.0
         projector = stack.load("projector")
@@ -54,28 +51,22 @@ def update_matrix(options: Options, stack: Operands) -> None:
             condition_2 = dividend - update_proj_gap * ops.floor(ops.div(dividend, update_proj_gap)) == 0.0
         if condition_2:
             svd = decompositions.svd(grad)
-            u = svd[0]
-            v = svd[2]
-            left = u
-            right = v
+            left = svd[0]
+            right = svd[2]
             projector = matrices.first_columns(left, rank)
-            if proj_type_is_full_2:
+            if proj_type_is_full:
                 right_projector = matrices.first_columns(right, rank)
         projected = matrices.product(projector.mT, grad)
-        if proj_type_is_full_3:
+        if proj_type_is_full:
             x = matrices.product(projected, right_projector)
             core_avg = ops.lerp(core_avg, x, one_minus_beta1)
             core_avg_sq = beta2 * core_avg_sq + one_minus_beta2 * ops.square(x)
-            m = core_avg
-            v = core_avg_sq
-            core = ops.div(m, ops.sqrt(v) + added)
+            core = ops.div(core_avg, ops.sqrt(core_avg_sq) + added)
             reduced = matrices.product(core, right_projector.mT)
         else:
             projected_avg = ops.lerp(projected_avg, projected, one_minus_beta1)
             projected_avg_sq = beta2 * projected_avg_sq + one_minus_beta2 * ops.square(projected)
-            m = projected_avg
-            v = projected_avg_sq
-            reduced = ops.div(m, ops.sqrt(v) + added)
+            reduced = ops.div(projected_avg, ops.sqrt(projected_avg_sq) + added)
         product_projector_reduced = stack.spread(matrices.product(projector, reduced), "element")
         stack.store("projector", projector)
         if proj_type_is_full:

@@ -55,11 +55,9 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        scratch = torch._foreach_sqrt(v)
+        scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.operands(added, scratch))
-        direction = torch._foreach_div(m, scratch)
+        direction = torch._foreach_div(exp_avg, scratch)
     if group.condition_2:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
     torch._foreach_mul_(direction, each.operands(rate, direction))

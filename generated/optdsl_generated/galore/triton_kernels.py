@@ -131,9 +131,7 @@ def vector_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        direction = ops.div(m, ops.sqrt(v) + added)
+        direction = ops.div(exp_avg, ops.sqrt(exp_avg_sq) + added)
         if CONDITION:
             param = param * one_minus_lr_times_weight_decay
         param = param - rate * direction
@@ -276,7 +274,7 @@ def matrix_element_0(
         param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
         if IS_PROJECTED:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            product_projector_reduced = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
@@ -286,14 +284,11 @@ def matrix_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_PROJECTED:
-            product_projector_reduced = output_1
             direction = scale * product_projector_reduced
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            direction = ops.div(m, ops.sqrt(v) + added)
+            direction = ops.div(exp_avg, ops.sqrt(exp_avg_sq) + added)
         if CONDITION:
             param = param * one_minus_lr_times_weight_decay
         param = param - rate * direction

@@ -32,14 +32,12 @@ def update_any(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
-    size = torch._foreach_abs(m)
+    size = torch._foreach_abs(exp_avg)
     torch._foreach_div_(size, denominator)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
@@ -67,14 +65,12 @@ def update_any_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_step, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
-    size = torch._foreach_abs(m)
+    size = torch._foreach_abs(exp_avg)
     torch._foreach_div_(size, denominator)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))

@@ -24,12 +24,10 @@ def update_any(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
-    size = ops.div(abs(m), denominator)
+    denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
+    size = ops.div(abs(exp_avg), denominator)
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))

@@ -87,11 +87,9 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
-                real size = op_abs(m) / denominator;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+                real size = op_abs(exp_avg) / denominator;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }

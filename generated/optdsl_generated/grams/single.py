@@ -26,12 +26,10 @@ def update_any(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
-    size = m.abs().div_(denominator)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    size = exp_avg.abs().div_(denominator)
     if group.has_weight_decay:
         param.mul_(group.decay)
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
@@ -50,12 +48,10 @@ def update_any_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denominator = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
-    size = m.abs().div_(denominator)
+    denominator = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    size = exp_avg.abs().div_(denominator)
     if group.has_weight_decay:
         param.mul_(group.decay)
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))

@@ -87,11 +87,9 @@ def any_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
-        size = ops.div(tl.abs(m), denominator)
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
+        size = ops.div(tl.abs(exp_avg), denominator)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr_over_one_minus_beta1_to_step * size * ops.sign(grad)

@@ -36,8 +36,7 @@ def update_vector(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -51,14 +50,13 @@ def update_vector(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_add_(scratch, each.numbers(group.eps1, scratch))
     torch._foreach_add_(exp_avg_sq, scratch, alpha=each.numbers(weight, exp_avg_sq))
-    direction = torch._foreach_rsqrt(exp_avg_sq)
-    torch._foreach_mul_(direction, grad)
-    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
+    change = torch._foreach_rsqrt(exp_avg_sq)
+    torch._foreach_mul_(change, grad)
+    sum_square_direction = each.stack(each.sum_of_squares(change), "cpu")
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     )
-    torch._foreach_mul_(direction, each.numbers(change_factor, direction))
-    change = direction
+    torch._foreach_mul_(change, each.numbers(change_factor, change))
     if group.has_beta1:
         torch._foreach_mul_(exp_avg, each.numbers(group.beta1, exp_avg))
         torch._foreach_add_(exp_avg, change, alpha=each.numbers(group.one_minus_beta1, exp_avg))
@@ -90,8 +88,7 @@ def update_matrix(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -113,23 +110,21 @@ def update_matrix(
     torch._foreach_div_(column_sum_square_grad, each.numbers(rows, column_sum_square_grad))
     torch._foreach_add_(column_sum_square_grad, each.numbers(group.eps1, column_sum_square_grad))
     torch._foreach_add_(exp_avg_sq_col, column_sum_square_grad, alpha=each.numbers(weight, exp_avg_sq_col))
-    column_sum_exp_avg_sq_row = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
-    torch._foreach_div_(column_sum_exp_avg_sq_row, each.numbers(rows, column_sum_exp_avg_sq_row))
-    torch._foreach_sqrt_(column_sum_exp_avg_sq_row)
-    row_scale_factor = column_sum_exp_avg_sq_row
+    row_scale_factor = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+    torch._foreach_div_(row_scale_factor, each.numbers(rows, row_scale_factor))
+    torch._foreach_sqrt_(row_scale_factor)
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = torch._foreach_rsqrt(exp_avg_sq_row)
     torch._foreach_mul_(row_scale, row_scale_factor)
     rsqrt_exp_avg_sq_col = torch._foreach_rsqrt(exp_avg_sq_col)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
-    direction = torch._foreach_mul(grad, row_scale)
-    torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
+    change = torch._foreach_mul(grad, row_scale)
+    torch._foreach_mul_(change, rsqrt_exp_avg_sq_col)
+    sum_square_direction = each.stack(each.sum_of_squares(change), "cpu")
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     )
-    torch._foreach_mul_(direction, each.numbers(change_factor, direction))
-    change = direction
+    torch._foreach_mul_(change, each.numbers(change_factor, change))
     if group.has_beta1:
         torch._foreach_mul_(exp_avg, each.numbers(group.beta1, exp_avg))
         torch._foreach_add_(exp_avg, change, alpha=each.numbers(group.one_minus_beta1, exp_avg))
@@ -161,8 +156,7 @@ def update_vector_capturable(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -177,14 +171,13 @@ def update_vector_capturable(
     torch._foreach_add_(scratch, each.operands(group.eps1, scratch))
     torch._foreach_mul_(scratch, each.operands(weight, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    direction = torch._foreach_rsqrt(exp_avg_sq)
-    torch._foreach_mul_(direction, grad)
-    sum_square_direction = each.stack(each.sum_of_squares(direction))
+    change = torch._foreach_rsqrt(exp_avg_sq)
+    torch._foreach_mul_(change, grad)
+    sum_square_direction = each.stack(each.sum_of_squares(change))
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     )
-    torch._foreach_mul_(direction, each.operands(change_factor, direction))
-    change = direction
+    torch._foreach_mul_(change, each.operands(change_factor, change))
     if group.has_beta1:
         torch._foreach_mul_(exp_avg, each.operands(group.beta1, exp_avg))
         torch._foreach_mul_(change, each.operands(group.one_minus_beta1, change))
@@ -218,8 +211,7 @@ def update_matrix_capturable(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -243,23 +235,21 @@ def update_matrix_capturable(
     torch._foreach_add_(column_sum_square_grad, each.operands(group.eps1, column_sum_square_grad))
     torch._foreach_mul_(column_sum_square_grad, each.operands(weight, column_sum_square_grad))
     torch._foreach_add_(exp_avg_sq_col, column_sum_square_grad)
-    column_sum_exp_avg_sq_row = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
-    torch._foreach_div_(column_sum_exp_avg_sq_row, each.operands(rows, column_sum_exp_avg_sq_row))
-    torch._foreach_sqrt_(column_sum_exp_avg_sq_row)
-    row_scale_factor = column_sum_exp_avg_sq_row
+    row_scale_factor = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+    torch._foreach_div_(row_scale_factor, each.operands(rows, row_scale_factor))
+    torch._foreach_sqrt_(row_scale_factor)
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = torch._foreach_rsqrt(exp_avg_sq_row)
     torch._foreach_mul_(row_scale, row_scale_factor)
     rsqrt_exp_avg_sq_col = torch._foreach_rsqrt(exp_avg_sq_col)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
-    direction = torch._foreach_mul(grad, row_scale)
-    torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    sum_square_direction = each.stack(each.sum_of_squares(direction))
+    change = torch._foreach_mul(grad, row_scale)
+    torch._foreach_mul_(change, rsqrt_exp_avg_sq_col)
+    sum_square_direction = each.stack(each.sum_of_squares(change))
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     )
-    torch._foreach_mul_(direction, each.operands(change_factor, direction))
-    change = direction
+    torch._foreach_mul_(change, each.operands(change_factor, change))
     if group.has_beta1:
         torch._foreach_mul_(exp_avg, each.operands(group.beta1, exp_avg))
         torch._foreach_mul_(change, each.operands(group.one_minus_beta1, change))

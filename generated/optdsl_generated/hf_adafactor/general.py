@@ -34,8 +34,7 @@ def update_vector(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -82,8 +81,7 @@ def update_matrix(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))

@@ -37,15 +37,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double size = frame->group[1];
     const double decay_rate = frame->group[3];
     double step = 0;
-    double size_2 = 0;
     double size_bound = 0;
+    double size_2 = 0;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
             step = *frame->entry->step;
-            size_2 = 1e-06 * step;
-            size_bound = size_2;
+            size_bound = 1e-06 * step;
         } else {
             size_bound = 0.01;
         }
@@ -258,15 +257,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double size = frame->group[1];
     const double decay_rate = frame->group[3];
     double step = 0;
-    double size_2 = 0;
     double size_bound = 0;
+    double size_2 = 0;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
             step = *frame->entry->step;
-            size_2 = 1e-06 * step;
-            size_bound = size_2;
+            size_bound = 1e-06 * step;
         } else {
             size_bound = 0.01;
         }
@@ -623,15 +621,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double size = frame->group[1];
     const double decay_rate = frame->group[3];
     double step = 0;
-    double size_2 = 0;
     double size_bound = 0;
+    double size_2 = 0;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
             step = *frame->entry->step;
-            size_2 = 1e-06 * step;
-            size_bound = size_2;
+            size_bound = 1e-06 * step;
         } else {
             size_bound = 0.01;
         }
@@ -988,15 +985,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double size = frame->group[1];
     const double decay_rate = frame->group[3];
     double step = 0;
-    double size_2 = 0;
     double size_bound = 0;
+    double size_2 = 0;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
             step = *frame->entry->step;
-            size_2 = 1e-06 * step;
-            size_bound = size_2;
+            size_bound = 1e-06 * step;
         } else {
             size_bound = 0.01;
         }
@@ -1422,15 +1418,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double size = frame->group[1];
     const double decay_rate = frame->group[3];
     double step = 0;
-    double size_2 = 0;
     double size_bound = 0;
+    double size_2 = 0;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
             step = *frame->entry->step;
-            size_2 = 1e-06 * step;
-            size_bound = size_2;
+            size_bound = 1e-06 * step;
         } else {
             size_bound = 0.01;
         }

@@ -24,8 +24,7 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -38,14 +37,13 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     sum_square_param = each.stack(each.sum_of_squares(param))
-    exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(one_minus_weight, exp_avg_sq))
+    direction = torch._foreach_mul(exp_avg_sq, each.operands(one_minus_weight, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_add_(scratch, each.operands(group.eps1, scratch))
     torch._foreach_mul_(scratch, each.operands(weight, scratch))
-    torch._foreach_add_(exp_avg_sq_2, scratch)
-    torch._foreach_rsqrt_(exp_avg_sq_2)
-    torch._foreach_mul_(exp_avg_sq_2, grad)
-    direction = exp_avg_sq_2
+    torch._foreach_add_(direction, scratch)
+    torch._foreach_rsqrt_(direction)
+    torch._foreach_mul_(direction, grad)
     sum_square_direction = each.stack(each.sum_of_squares(direction))
     shards.kept["numel"] = numel
     shards.kept["size"] = size
@@ -84,10 +82,9 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     torch._foreach_add_(scratch, each.operands(group.eps1, scratch))
     torch._foreach_mul_(scratch, each.operands(weight, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    direction = torch._foreach_rsqrt(exp_avg_sq)
-    torch._foreach_mul_(direction, grad)
-    torch._foreach_mul_(direction, each.operands(change_factor, direction))
-    change = direction
+    change = torch._foreach_rsqrt(exp_avg_sq)
+    torch._foreach_mul_(change, grad)
+    torch._foreach_mul_(change, each.operands(change_factor, change))
     if group.has_beta1:
         torch._foreach_mul_(exp_avg, each.operands(group.beta1, exp_avg))
         torch._foreach_mul_(change, each.operands(group.one_minus_beta1, change))
@@ -104,8 +101,7 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -209,10 +205,9 @@ def matrix_round_3(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
-    direction = torch._foreach_mul(grad, row_scale)
-    torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    torch._foreach_mul_(direction, each.operands(change_factor, direction))
-    change = direction
+    change = torch._foreach_mul(grad, row_scale)
+    torch._foreach_mul_(change, rsqrt_exp_avg_sq_col)
+    torch._foreach_mul_(change, each.operands(change_factor, change))
     if group.has_beta1:
         torch._foreach_mul_(exp_avg, each.operands(group.beta1, exp_avg))
         torch._foreach_mul_(change, each.operands(group.one_minus_beta1, change))

@@ -35,8 +35,7 @@ def update_vector(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -83,8 +82,7 @@ def update_matrix(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -146,8 +144,7 @@ def update_vector_capturable(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -195,8 +192,7 @@ def update_matrix_capturable(
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
-            size = 1e-06 * step
-            size_bound = size
+            size_bound = 1e-06 * step
         else:
             size_bound = 0.01
         size = ops.minimum(size_bound, ops.rsqrt(step))

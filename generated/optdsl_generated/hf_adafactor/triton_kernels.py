@@ -137,8 +137,7 @@ def vector_tensor_0(
     numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
-            size = ops.constant(1e-06, tl.float64) * step
-            size_bound = size
+            size_bound = ops.constant(1e-06, tl.float64) * step
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -309,8 +308,7 @@ def matrix_tensor_0(
     numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
-            size = ops.constant(1e-06, tl.float64) * step
-            size_bound = size
+            size_bound = ops.constant(1e-06, tl.float64) * step
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -624,8 +622,7 @@ def matrix_small_tensor_0(
     numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
-            size = ops.constant(1e-06, tl.float64) * step
-            size_bound = size
+            size_bound = ops.constant(1e-06, tl.float64) * step
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
@@ -832,8 +829,7 @@ def matrix_transposed_tensor_0(
     numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
-            size = ops.constant(1e-06, tl.float64) * step
-            size_bound = size
+            size_bound = ops.constant(1e-06, tl.float64) * step
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))

@@ -45,32 +45,25 @@ def update_vector(
         divisor = -ops.floor(-ops.minimum(ops.maximum(ops.exp((step - 501.0) / 1000.0), 1.0), group.divisor_bound))
         is_due = dividend - divisor * ops.floor(ops.div(dividend, divisor)) == 0.0
     if is_due:
-        noise = torch._foreach_log(uniform)
-        torch._foreach_mul_(noise, -2.0)
-        torch._foreach_sqrt_(noise)
+        second = torch._foreach_log(uniform)
+        torch._foreach_mul_(second, -2.0)
+        torch._foreach_sqrt_(second)
         scratch = torch._foreach_mul(uniform_2, 6.283185307179586)
         torch._foreach_cos_(scratch)
-        torch._foreach_mul_(noise, scratch)
-        new_probe = noise
+        torch._foreach_mul_(second, scratch)
         if group.momentum_into_precond_update:
-            new_x = direction
+            x = direction
         else:
-            new_x = grad
-        probe = new_probe
-        x = new_x
+            x = grad
         scratch = torch._foreach_abs(x)
         sum_abs_x = each.stack(each.apply(torch.sum, scratch), "cpu")
-        numel = group.numel
-        x_factor = group.x_factor * ops.div(sum_abs_x, numel)
-        scratch = torch._foreach_mul(probe, each.numbers(x_factor, probe))
+        x_factor = group.x_factor * ops.div(sum_abs_x, group.numel)
+        scratch = torch._foreach_mul(second, each.numbers(x_factor, second))
         x = torch._foreach_add(x, scratch)
-        new_first = torch._foreach_mul(diagonal, x)
-        torch._foreach_mul_(new_first, new_first)
-        torch._foreach_div_(probe, diagonal)
-        torch._foreach_mul_(probe, probe)
-        new_second = probe
-        first = new_first
-        second = new_second
+        first = torch._foreach_mul(diagonal, x)
+        torch._foreach_mul_(first, first)
+        torch._foreach_div_(second, diagonal)
+        torch._foreach_mul_(second, second)
         scratch = torch._foreach_add(first, second)
         amax_first_plus_second = each.stack(each.apply(torch.amax, scratch), "cpu")
         diagonal_factor = ops.div(group.precond_lr, ops.maximum(amax_first_plus_second, 1.2e-38))
@@ -82,8 +75,9 @@ def update_vector(
     torch._foreach_mul_(direction, diagonal)
     torch._foreach_mul_(direction, diagonal)
     sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     torch._foreach_mul_(direction, each.numbers(param_factor, direction))
     torch._foreach_sub_(param, direction)
     return (param, diagonal, momentum_buffer, uniform, uniform_2)
@@ -103,10 +97,9 @@ def update_rank2_before(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    momentum_buffer_2 = torch._foreach_lerp(momentum_buffer, grad, each.numbers(group.one_minus_b1, momentum_buffer))
+    direction = torch._foreach_lerp(momentum_buffer, grad, each.numbers(group.one_minus_b1, momentum_buffer))
     one_minus_b1_to_step = 1.0 - ops.power(group.b1, step)
-    torch._foreach_div_(momentum_buffer_2, each.numbers(one_minus_b1_to_step, momentum_buffer_2))
-    direction = momentum_buffer_2
+    torch._foreach_div_(direction, each.numbers(one_minus_b1_to_step, direction))
     return (param, momentum_buffer, grad if not group.momentum_into_precond_update else None, direction, output_1)
 
 
@@ -129,8 +122,9 @@ def update_rank2(
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
     sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     scratch = torch._foreach_mul(direction, each.numbers(param_factor, direction))
     torch._foreach_sub_(param, scratch)
     return (param, momentum_buffer, input_1, input_2, output_1)
@@ -165,32 +159,25 @@ def update_vector_capturable(
         dividend = step - 1.0
         divisor = -ops.floor(-ops.minimum(ops.maximum(ops.exp((step - 501.0) / 1000.0), 1.0), group.divisor_bound))
         is_due = dividend - divisor * ops.floor(ops.div(dividend, divisor)) == 0.0
-    noise = torch._foreach_log(uniform)
-    torch._foreach_mul_(noise, -2.0)
-    torch._foreach_sqrt_(noise)
+    second = torch._foreach_log(uniform)
+    torch._foreach_mul_(second, -2.0)
+    torch._foreach_sqrt_(second)
     scratch = torch._foreach_mul(uniform_2, 6.283185307179586)
     torch._foreach_cos_(scratch)
-    torch._foreach_mul_(noise, scratch)
-    new_probe = noise
+    torch._foreach_mul_(second, scratch)
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    probe = new_probe
-    x = new_x
+        x = grad
     scratch = torch._foreach_abs(x)
     sum_abs_x = each.stack(each.apply(torch.sum, scratch))
-    numel = group.numel
-    x_factor = group.x_factor * ops.div(sum_abs_x, numel)
-    scratch = torch._foreach_mul(probe, each.operands(x_factor, probe))
+    x_factor = group.x_factor * ops.div(sum_abs_x, group.numel)
+    scratch = torch._foreach_mul(second, each.operands(x_factor, second))
     x = torch._foreach_add(x, scratch)
-    new_first = torch._foreach_mul(diagonal, x)
-    torch._foreach_mul_(new_first, new_first)
-    torch._foreach_div_(probe, diagonal)
-    torch._foreach_mul_(probe, probe)
-    new_second = probe
-    first = new_first
-    second = new_second
+    first = torch._foreach_mul(diagonal, x)
+    torch._foreach_mul_(first, first)
+    torch._foreach_div_(second, diagonal)
+    torch._foreach_mul_(second, second)
     scratch = torch._foreach_add(first, second)
     amax_first_plus_second = each.stack(each.apply(torch.amax, scratch))
     diagonal_factor = ops.div(group.precond_lr, ops.maximum(amax_first_plus_second, 1.2e-38))
@@ -206,8 +193,9 @@ def update_vector_capturable(
     torch._foreach_mul_(direction, diagonal)
     torch._foreach_mul_(direction, diagonal)
     sum_square_direction = each.stack(each.sum_of_squares(direction))
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     torch._foreach_mul_(direction, each.operands(param_factor, direction))
     torch._foreach_sub_(param, direction)
     return (param, diagonal, momentum_buffer, uniform, uniform_2)
@@ -228,10 +216,9 @@ def update_rank2_before_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    momentum_buffer_2 = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
+    direction = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
     one_minus_b1_to_step = 1.0 - ops.power(group.b1, step)
-    torch._foreach_div_(momentum_buffer_2, each.operands(one_minus_b1_to_step, momentum_buffer_2))
-    direction = momentum_buffer_2
+    torch._foreach_div_(direction, each.operands(one_minus_b1_to_step, direction))
     return (param, momentum_buffer, grad if not group.momentum_into_precond_update else None, direction, output_1)
 
 
@@ -255,8 +242,9 @@ def update_rank2_capturable(
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     sum_square_direction = each.stack(each.sum_of_squares(direction))
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     scratch = torch._foreach_mul(direction, each.operands(param_factor, direction))
     torch._foreach_sub_(param, scratch)
     return (param, momentum_buffer, input_1, input_2, output_1)

@@ -41,25 +41,19 @@ def update_vector(
         dividend = step - 1.0
         divisor = -ops.floor(-ops.minimum(ops.maximum(ops.exp((step - 501.0) / 1000.0), 1.0), group.divisor_bound))
         is_due = dividend - divisor * ops.floor(ops.div(dividend, divisor)) == 0.0
-    noise = (
+    probe = (
         ops.sqrt(-2.0 * ops.log(ops.only_where(is_due, uniform)))
         * ops.cos(6.283185307179586 * ops.only_where(is_due, uniform_2))
     )
-    new_probe = noise
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    probe = new_probe
-    x = new_x
-    sum_abs_x = abs(x).sum().double()
-    numel = ops.only_where(is_due, group.numel)
-    x_factor = ops.only_where(is_due, group.x_factor) * ops.div(sum_abs_x, numel)
-    x = x + x_factor * probe
-    new_first = ops.square(ops.only_where(is_due, diagonal) * x)
-    new_second = ops.square(ops.div(probe, ops.only_where(is_due, diagonal)))
-    first = new_first
-    second = new_second
+        x = grad
+    sum_abs_x = abs(ops.only_where(is_due, x)).sum().double()
+    x_factor = ops.only_where(is_due, group.x_factor) * ops.div(sum_abs_x, ops.only_where(is_due, group.numel))
+    x = ops.only_where(is_due, x) + x_factor * probe
+    first = ops.square(ops.only_where(is_due, diagonal) * x)
+    second = ops.square(ops.div(probe, ops.only_where(is_due, diagonal)))
     amax_first_plus_second = (first + second).amax().double()
     diagonal_factor = ops.div(ops.only_where(is_due, group.precond_lr), ops.maximum(amax_first_plus_second, 1.2e-38))
     diagonal_2 = (
@@ -73,8 +67,9 @@ def update_vector(
     direction = ops.where(is_due, direction_2, direction)
     direction = diagonal * (diagonal * direction)
     sum_square_direction = ops.square(direction).sum().double()
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     param = param - param_factor * direction
     return (param, diagonal, momentum_buffer, uniform, uniform_2)
 
@@ -118,7 +113,8 @@ def update_rank2(
     param_2 = param * group.decay
     param = ops.where(group.has_weight_decay, param_2, param)
     sum_square_direction = ops.square(direction).sum().double()
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     param = param - param_factor * direction
     return (param, momentum_buffer, input_1, input_2, output_1)

@@ -61,10 +61,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         is_due = dividend - divisor_2 * op64_floor(dividend / divisor_2) == 0.0;
     }
     SCALARS(BUFFER_is_due)[0] = is_due;
-    double numel_2 = numel;
-    SCALARS(BUFFER_numel)[0] = numel_2;
-    numel_2 = numel;
-    SCALARS(BUFFER_numel_2)[0] = numel_2;
+    SCALARS(BUFFER_numel)[0] = numel;
+    SCALARS(BUFFER_numel_2)[0] = numel;
 }
 
 static void each_element(const Frame *frame, int64_t job_number)
@@ -82,7 +80,7 @@ static void each_element(const Frame *frame, int64_t job_number)
         real sum_abs_x = 0;
         #pragma omp simd reduction(+ : sum_abs_x)
         for (int i = 0; i < tile.size; i++) {
-            real new_x = 0;
+            real x = 0;
             real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
@@ -94,11 +92,10 @@ static void each_element(const Frame *frame, int64_t job_number)
             momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
             real direction = momentum_buffer / one_minus_b1_to_step;
             if (FLAG_momentum_into_precond_update) {
-                new_x = direction;
+                x = direction;
             } else {
-                new_x = grad;
+                x = grad;
             }
-            real x = new_x;
             sum_abs_x += op_abs(x);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_abs_x), job, sum_abs_x);
@@ -138,7 +135,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real new_x = 0;
+            real x = 0;
             real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
@@ -153,20 +150,15 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             real direction = momentum_buffer / one_minus_b1_to_step;
             real uniform = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key));
             real uniform_2 = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_2));
-            real noise = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
-            real new_probe = noise;
+            real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
             if (FLAG_momentum_into_precond_update) {
-                new_x = direction;
+                x = direction;
             } else {
-                new_x = grad;
+                x = grad;
             }
-            real probe = new_probe;
-            real x = new_x;
             x = x + x_factor * probe;
-            real new_first = op_square(diagonal * x);
-            real new_second = op_square(probe / diagonal);
-            real first = new_first;
-            real second = new_second;
+            real first = op_square(diagonal * x);
+            real second = op_square(probe / diagonal);
             amax_first_plus_second_terms[i] = first + second;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_amax_first_plus_second), job, reduce_run(AMAX, amax_first_plus_second_terms, tile.size));
@@ -207,7 +199,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real new_x = 0;
+            real x = 0;
             real direction_2 = 0;
             real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
@@ -223,20 +215,15 @@ static void each_element_3(const Frame *frame, int64_t job_number)
             real direction = momentum_buffer / one_minus_b1_to_step;
             real uniform = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key));
             real uniform_2 = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_2));
-            real noise = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
-            real new_probe = noise;
+            real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
             if (FLAG_momentum_into_precond_update) {
-                new_x = direction;
+                x = direction;
             } else {
-                new_x = grad;
+                x = grad;
             }
-            real probe = new_probe;
-            real x = new_x;
             x = x + x_factor * probe;
-            real new_first = op_square(diagonal * x);
-            real new_second = op_square(probe / diagonal);
-            real first = new_first;
-            real second = new_second;
+            real first = op_square(diagonal * x);
+            real second = op_square(probe / diagonal);
             real diagonal_2 = diagonal - diagonal_factor * (first - second) * diagonal;
             if (FLAG_momentum_into_precond_update) {
                 direction_2 = x;
@@ -301,7 +288,7 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real new_x = 0;
+                real x = 0;
                 real direction_2 = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -318,20 +305,15 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                 real direction = momentum_buffer / one_minus_b1_to_step;
                 real uniform = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_2));
                 real uniform_2 = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_3));
-                real noise = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
-                real new_probe = noise;
+                real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
                 if (FLAG_momentum_into_precond_update) {
-                    new_x = direction;
+                    x = direction;
                 } else {
-                    new_x = grad;
+                    x = grad;
                 }
-                real probe = new_probe;
-                real x = new_x;
                 x = x + x_factor * probe;
-                real new_first = op_square(diagonal * x);
-                real new_second = op_square(probe / diagonal);
-                real first = new_first;
-                real second = new_second;
+                real first = op_square(diagonal * x);
+                real second = op_square(probe / diagonal);
                 real diagonal_2 = diagonal - diagonal_factor * (first - second) * diagonal;
                 if (FLAG_momentum_into_precond_update) {
                     direction_2 = x;
@@ -498,8 +480,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
     const double numel = frame->group[6];
-    double numel_2 = numel;
-    SCALARS(BUFFER_numel)[0] = numel_2;
+    SCALARS(BUFFER_numel)[0] = numel;
 }
 
 static void each_element(const Frame *frame, int64_t job_number)
@@ -512,8 +493,7 @@ static void each_element(const Frame *frame, int64_t job_number)
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-            real direction = output_1;
+            real direction = LOAD(FORMAT_output_1, output_1__at[i]);
             sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -571,8 +551,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 }
                 real momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
-                real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                real direction = output_1;
+                real direction = LOAD_HALF(FORMAT_output_1, output_1__at);
                 if (FLAG_has_weight_decay) {
                     param = param * decay;
                 }

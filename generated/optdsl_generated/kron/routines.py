@@ -49,112 +49,19 @@ def update_rank2(options: Options, stack: Operands) -> None:
         )
         else ops.size_of(options["<shape>"], -1)
     )
-    identity_test = (
-        1.0
-        if (
-            ops.size_of(options["<shape>"], -2) > options["max_size_triangular"]
-            or options["memory_save_mode"] == "all_diag"
-        )
-        or (
-            options["memory_save_mode"] is not None
-            and ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1)
-            and not (
-                options["memory_save_mode"] == "smart_one_diag"
-                and ops.size_of(options["<shape>"], -2) == ops.size_of(options["<shape>"], -1)
-            )
-        )
-        else ops.size_of(options["<shape>"], -2)
-    ) == 1.0
+    identity_test = initial_left_part == 1.0
     sqrt_precond_init_scale = ops.sqrt(options["precond_init_scale"])
-    identity_test_2 = (
-        1.0
-        if (
-            ops.size_of(options["<shape>"], -1) > options["max_size_triangular"]
-            or options["memory_save_mode"] == "all_diag"
-        )
-        or (
-            options["memory_save_mode"] is not None
-            and not (ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1))
-            and not (
-                options["memory_save_mode"] == "smart_one_diag"
-                and ops.size_of(options["<shape>"], -2) == ops.size_of(options["<shape>"], -1)
-            )
-        )
-        else ops.size_of(options["<shape>"], -1)
-    ) == 1.0
+    identity_test_2 = initial_right_part == 1.0
     has_preconditioner_update_probability = options["preconditioner_update_probability"] is not None
     divisor = -ops.floor(ops.div(-1.0, ops.or_nan(options["preconditioner_update_probability"])))
     divisor_bound = 1.0 / 0.03
     momentum_into_precond_update = options["momentum_into_precond_update"]
     x_factor = ops.power(2.0, -11.5)
-    condition = (
-        1.0
-        if (
-            ops.size_of(options["<shape>"], -2) > options["max_size_triangular"]
-            or options["memory_save_mode"] == "all_diag"
-        )
-        or (
-            options["memory_save_mode"] is not None
-            and ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1)
-            and not (
-                options["memory_save_mode"] == "smart_one_diag"
-                and ops.size_of(options["<shape>"], -2) == ops.size_of(options["<shape>"], -1)
-            )
-        )
-        else ops.size_of(options["<shape>"], -2)
-    ) == 1.0
+    condition = initial_left_part == 1.0
     precond_lr = options["precond_lr"]
-    condition_2 = (
-        1.0
-        if (
-            ops.size_of(options["<shape>"], -1) > options["max_size_triangular"]
-            or options["memory_save_mode"] == "all_diag"
-        )
-        or (
-            options["memory_save_mode"] is not None
-            and not (ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1))
-            and not (
-                options["memory_save_mode"] == "smart_one_diag"
-                and ops.size_of(options["<shape>"], -2) == ops.size_of(options["<shape>"], -1)
-            )
-        )
-        else ops.size_of(options["<shape>"], -1)
-    ) == 1.0
-    condition_3 = (
-        1.0
-        if (
-            ops.size_of(options["<shape>"], -2) > options["max_size_triangular"]
-            or options["memory_save_mode"] == "all_diag"
-        )
-        or (
-            options["memory_save_mode"] is not None
-            and ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1)
-            and not (
-                options["memory_save_mode"] == "smart_one_diag"
-                and ops.size_of(options["<shape>"], -2) == ops.size_of(options["<shape>"], -1)
-            )
-        )
-        else ops.size_of(options["<shape>"], -2)
-    ) == 1.0
-    condition_4 = (
-        1.0
-        if (
-            ops.size_of(options["<shape>"], -1) > options["max_size_triangular"]
-            or options["memory_save_mode"] == "all_diag"
-        )
-        or (
-            options["memory_save_mode"] is not None
-            and not (ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1))
-            and not (
-                options["memory_save_mode"] == "smart_one_diag"
-                and ops.size_of(options["<shape>"], -2) == ops.size_of(options["<shape>"], -1)
-            )
-        )
-        else ops.size_of(options["<shape>"], -1)
-    ) == 1.0
+    condition_2 = initial_right_part == 1.0
     if not momentum_into_precond_update:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
     step_2 = stack.load("step")
     left_is_new = step_2 == 1.0
     left = stack.load("left")
@@ -164,21 +71,18 @@ def update_rank2(options: Options, stack: Operands) -> None:
     right = stack.load("right")
     if right_is_new:
         right = stack.expand(0.0, shape_minus_1, initial_right_part)
-    input_2 = stack.load("<input 2>")
-    direction = input_2
+    direction = stack.load("<input 2>")
     if left_is_new:
         if identity_test:
             identity = stack.expand(1.0, shape_minus_2, initial_left_part)
         else:
             identity = stack.eye(shape_minus_2)
-        new_left = sqrt_precond_init_scale * identity
+        left = sqrt_precond_init_scale * identity
         if identity_test_2:
             identity = stack.expand(1.0, shape_minus_1, initial_right_part)
         else:
             identity = stack.eye(shape_minus_1)
-        new_right = sqrt_precond_init_scale * identity
-        left = new_left
-        right = new_right
+        right = sqrt_precond_init_scale * identity
     if has_preconditioner_update_probability:
         is_due = step_2 - divisor * ops.floor(ops.div(step_2, divisor)) == 0.0
     else:
@@ -187,47 +91,40 @@ def update_rank2(options: Options, stack: Operands) -> None:
         is_due = dividend - divisor_2 * ops.floor(ops.div(dividend, divisor_2)) == 0.0
     if is_due:
         if momentum_into_precond_update:
-            x = direction
             probe = stack.randn(2, step_2, shape_minus_2, shape_minus_1)
-            x = x + x_factor * matrices.mean(abs(x)) * probe
+            x = direction + x_factor * matrices.mean(abs(direction)) * probe
             if identity_test:
                 times = left * x
             else:
                 times = matrices.product(left, x)
             x_2 = times.mT
             if identity_test_2:
-                new_a = right * x_2
+                a = right * x_2
             else:
-                new_a = matrices.product(right, x_2)
+                a = matrices.product(right, x_2)
             if identity_test:
                 divided = ops.div(probe, left)
             else:
                 divided = matrices.solve_lower(left.mT, probe)
             x_2 = divided.mT
             if identity_test_2:
-                new_b = ops.div(x_2, right)
+                b = ops.div(x_2, right)
             else:
-                new_b = matrices.solve_lower(right.mT, x_2)
-            a = new_a
-            b = new_b
+                b = matrices.solve_lower(right.mT, x_2)
             a_2 = a.mT
             b_2 = b.mT
             if condition:
-                new_first = matrices.sum(ops.square(a_2), -1)
-                new_second = matrices.sum(ops.square(b_2), -1)
-                first = new_first
-                second = new_second
-                new_left = (
+                first = matrices.sum(ops.square(a_2), -1)
+                second = matrices.sum(ops.square(b_2), -1)
+                left = (
                     left
                     - ops.div(precond_lr, ops.maximum(matrices.amax(first + second, -2), 1.2e-38))
                     * (first - second)
                     * left
                 )
             else:
-                new_first = matrices.product(a_2, a_2.mT, symmetric=True)
-                new_second = matrices.product(b_2, b_2.mT, symmetric=True)
-                first = new_first
-                second = new_second
+                first = matrices.product(a_2, a_2.mT, symmetric=True)
+                second = matrices.product(b_2, b_2.mT, symmetric=True)
                 x_2 = first + second
                 peak = matrices.amax(abs(x_2))
                 x_2 = ops.div(x_2, peak)
@@ -243,27 +140,23 @@ def update_rank2(options: Options, stack: Operands) -> None:
                 )
                 spectral_bound_part = ops.where(peak_above_zero, spectral_bound, 0.0)
                 spectral_bound = stack.expand(spectral_bound_part, 1.0, 1.0)
-                new_left = (
+                left = (
                     left
                     - ops.div(precond_lr, ops.maximum(spectral_bound, 1.2e-38))
                     * matrices.product(matrices.upper(first - second), left)
                 )
             if condition_2:
-                new_first = matrices.sum(ops.square(a), -1)
-                new_second = matrices.sum(ops.square(b), -1)
-                first = new_first
-                second = new_second
-                new_right = (
+                first = matrices.sum(ops.square(a), -1)
+                second = matrices.sum(ops.square(b), -1)
+                right = (
                     right
                     - ops.div(precond_lr, ops.maximum(matrices.amax(first + second, -2), 1.2e-38))
                     * (first - second)
                     * right
                 )
             else:
-                new_first = matrices.product(a, a.mT, symmetric=True)
-                new_second = matrices.product(b, b.mT, symmetric=True)
-                first = new_first
-                second = new_second
+                first = matrices.product(a, a.mT, symmetric=True)
+                second = matrices.product(b, b.mT, symmetric=True)
                 x_2 = first + second
                 peak = matrices.amax(abs(x_2))
                 x_2 = ops.div(x_2, peak)
@@ -279,59 +172,50 @@ def update_rank2(options: Options, stack: Operands) -> None:
                 )
                 spectral_bound_part = ops.where(peak_above_zero, spectral_bound, 0.0)
                 spectral_bound = stack.expand(spectral_bound_part, 1.0, 1.0)
-                new_right = (
+                right = (
                     right
                     - ops.div(precond_lr, ops.maximum(spectral_bound, 1.2e-38))
                     * matrices.product(matrices.upper(first - second), right)
                 )
-            left = new_left
-            right = new_right
             balance = ops.sqrt(ops.div(matrices.amax(abs(right)), matrices.amax(abs(left))))
             left = left * balance
             right = ops.div(right, balance)
             direction = stack.spread(x, "element")
         else:
-            x = grad
             probe = stack.randn(4, step_2, shape_minus_2, shape_minus_1)
-            x = x + x_factor * matrices.mean(abs(x)) * probe
+            x = grad + x_factor * matrices.mean(abs(grad)) * probe
             if identity_test:
                 times = left * x
             else:
                 times = matrices.product(left, x)
             x = times.mT
             if identity_test_2:
-                new_a = right * x
+                a = right * x
             else:
-                new_a = matrices.product(right, x)
+                a = matrices.product(right, x)
             if identity_test:
                 divided = ops.div(probe, left)
             else:
                 divided = matrices.solve_lower(left.mT, probe)
             x = divided.mT
             if identity_test_2:
-                new_b = ops.div(x, right)
+                b = ops.div(x, right)
             else:
-                new_b = matrices.solve_lower(right.mT, x)
-            a = new_a
-            b = new_b
+                b = matrices.solve_lower(right.mT, x)
             a_2 = a.mT
             b_2 = b.mT
-            if condition_3:
-                new_first = matrices.sum(ops.square(a_2), -1)
-                new_second = matrices.sum(ops.square(b_2), -1)
-                first = new_first
-                second = new_second
-                new_left = (
+            if condition:
+                first = matrices.sum(ops.square(a_2), -1)
+                second = matrices.sum(ops.square(b_2), -1)
+                left = (
                     left
                     - ops.div(precond_lr, ops.maximum(matrices.amax(first + second, -2), 1.2e-38))
                     * (first - second)
                     * left
                 )
             else:
-                new_first = matrices.product(a_2, a_2.mT, symmetric=True)
-                new_second = matrices.product(b_2, b_2.mT, symmetric=True)
-                first = new_first
-                second = new_second
+                first = matrices.product(a_2, a_2.mT, symmetric=True)
+                second = matrices.product(b_2, b_2.mT, symmetric=True)
                 x = first + second
                 peak = matrices.amax(abs(x))
                 x = ops.div(x, peak)
@@ -345,27 +229,23 @@ def update_rank2(options: Options, stack: Operands) -> None:
                 spectral_bound = ops.div(peak * matrices.norm(matrices.product(x, image), -2), matrices.norm(image, -2))
                 spectral_bound_part = ops.where(peak_above_zero, spectral_bound, 0.0)
                 spectral_bound = stack.expand(spectral_bound_part, 1.0, 1.0)
-                new_left = (
+                left = (
                     left
                     - ops.div(precond_lr, ops.maximum(spectral_bound, 1.2e-38))
                     * matrices.product(matrices.upper(first - second), left)
                 )
-            if condition_4:
-                new_first = matrices.sum(ops.square(a), -1)
-                new_second = matrices.sum(ops.square(b), -1)
-                first = new_first
-                second = new_second
-                new_right = (
+            if condition_2:
+                first = matrices.sum(ops.square(a), -1)
+                second = matrices.sum(ops.square(b), -1)
+                right = (
                     right
                     - ops.div(precond_lr, ops.maximum(matrices.amax(first + second, -2), 1.2e-38))
                     * (first - second)
                     * right
                 )
             else:
-                new_first = matrices.product(a, a.mT, symmetric=True)
-                new_second = matrices.product(b, b.mT, symmetric=True)
-                first = new_first
-                second = new_second
+                first = matrices.product(a, a.mT, symmetric=True)
+                second = matrices.product(b, b.mT, symmetric=True)
                 x = first + second
                 peak = matrices.amax(abs(x))
                 x = ops.div(x, peak)
@@ -379,13 +259,11 @@ def update_rank2(options: Options, stack: Operands) -> None:
                 spectral_bound = ops.div(peak * matrices.norm(matrices.product(x, image), -2), matrices.norm(image, -2))
                 spectral_bound_part = ops.where(peak_above_zero, spectral_bound, 0.0)
                 spectral_bound = stack.expand(spectral_bound_part, 1.0, 1.0)
-                new_right = (
+                right = (
                     right
                     - ops.div(precond_lr, ops.maximum(spectral_bound, 1.2e-38))
                     * matrices.product(matrices.upper(first - second), right)
                 )
-            left = new_left
-            right = new_right
             balance = ops.sqrt(ops.div(matrices.amax(abs(right)), matrices.amax(abs(left))))
             left = left * balance
             right = ops.div(right, balance)
@@ -394,8 +272,7 @@ def update_rank2(options: Options, stack: Operands) -> None:
         whitened = right * (right * x)
     else:
         whitened = matrices.product(right.mT, matrices.product(right, x))
-    transpose_whitened = stack.spread(whitened.mT, "element")
-    x = transpose_whitened
+    x = stack.spread(whitened.mT, "element")
     if identity_test:
         direction = left * (left * x)
     else:

@@ -28,27 +28,23 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         dividend = step - 1.0
         divisor = -ops.floor(-ops.minimum(ops.maximum(ops.exp((step - 501.0) / 1000.0), 1.0), group.divisor_bound))
         is_due = dividend - divisor * ops.floor(ops.div(dividend, divisor)) == 0.0
-    numel = group.numel
-    numel_2 = group.numel
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    momentum_buffer_2 = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
-    torch._foreach_div_(momentum_buffer_2, each.operands(one_minus_b1_to_step, momentum_buffer_2))
-    direction = momentum_buffer_2
+    direction = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
+    torch._foreach_div_(direction, each.operands(one_minus_b1_to_step, direction))
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    x = new_x
+        x = grad
     scratch = torch._foreach_abs(x)
     sum_abs_x = each.stack(each.apply(torch.sum, scratch))
     shards.kept["diagonal_is_new"] = diagonal_is_new
     shards.kept["one_minus_b1_to_step"] = one_minus_b1_to_step
     shards.kept["is_due"] = is_due
-    shards.kept["numel"] = numel
-    shards.kept["numel_2"] = numel_2
+    shards.kept["numel"] = group.numel
+    shards.kept["numel_2"] = group.numel
     shards.kept["sum_abs_x"] = sum_abs_x
     return {}
 
@@ -72,32 +68,24 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     diagonal_2 = each.apply(
         torch.where, each.tensors(diagonal_is_new, like), each.tensors(group.initial_diagonal, like), diagonal
     )
-    momentum_buffer_2 = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
-    torch._foreach_div_(momentum_buffer_2, each.operands(one_minus_b1_to_step, momentum_buffer_2))
-    direction = momentum_buffer_2
-    noise = torch._foreach_log(uniform)
-    torch._foreach_mul_(noise, -2.0)
-    torch._foreach_sqrt_(noise)
+    direction = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
+    torch._foreach_div_(direction, each.operands(one_minus_b1_to_step, direction))
+    second = torch._foreach_log(uniform)
+    torch._foreach_mul_(second, -2.0)
+    torch._foreach_sqrt_(second)
     scratch = torch._foreach_mul(uniform_2, 6.283185307179586)
     torch._foreach_cos_(scratch)
-    torch._foreach_mul_(noise, scratch)
-    new_probe = noise
+    torch._foreach_mul_(second, scratch)
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    probe = new_probe
-    x = new_x
-    scratch = torch._foreach_mul(probe, each.operands(x_factor, probe))
-    x = torch._foreach_add(x, scratch)
-    torch._foreach_mul_(x, diagonal_2)
-    torch._foreach_mul_(x, x)
-    new_first = x
-    torch._foreach_div_(probe, diagonal_2)
-    torch._foreach_mul_(probe, probe)
-    new_second = probe
-    first = new_first
-    second = new_second
+        x = grad
+    scratch = torch._foreach_mul(second, each.operands(x_factor, second))
+    first = torch._foreach_add(x, scratch)
+    torch._foreach_mul_(first, diagonal_2)
+    torch._foreach_mul_(first, first)
+    torch._foreach_div_(second, diagonal_2)
+    torch._foreach_mul_(second, second)
     torch._foreach_add_(first, second)
     amax_first_plus_second = each.stack(each.apply(ops.amax, first))
     shards.kept["x_factor"] = x_factor
@@ -125,31 +113,24 @@ def vector_round_2(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     diagonal_2 = each.apply(
         torch.where, each.tensors(diagonal_is_new, like), each.tensors(group.initial_diagonal, like), diagonal
     )
-    momentum_buffer_2 = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
-    torch._foreach_div_(momentum_buffer_2, each.operands(one_minus_b1_to_step, momentum_buffer_2))
-    direction = momentum_buffer_2
-    noise = torch._foreach_log(uniform)
-    torch._foreach_mul_(noise, -2.0)
-    torch._foreach_sqrt_(noise)
+    direction = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
+    torch._foreach_div_(direction, each.operands(one_minus_b1_to_step, direction))
+    second = torch._foreach_log(uniform)
+    torch._foreach_mul_(second, -2.0)
+    torch._foreach_sqrt_(second)
     scratch = torch._foreach_mul(uniform_2, 6.283185307179586)
     torch._foreach_cos_(scratch)
-    torch._foreach_mul_(noise, scratch)
-    new_probe = noise
+    torch._foreach_mul_(second, scratch)
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    probe = new_probe
-    x = new_x
-    scratch = torch._foreach_mul(probe, each.operands(x_factor, probe))
+        x = grad
+    scratch = torch._foreach_mul(second, each.operands(x_factor, second))
     x = torch._foreach_add(x, scratch)
-    new_first = torch._foreach_mul(diagonal_2, x)
-    torch._foreach_mul_(new_first, new_first)
-    torch._foreach_div_(probe, diagonal_2)
-    torch._foreach_mul_(probe, probe)
-    new_second = probe
-    first = new_first
-    second = new_second
+    first = torch._foreach_mul(diagonal_2, x)
+    torch._foreach_mul_(first, first)
+    torch._foreach_div_(second, diagonal_2)
+    torch._foreach_mul_(second, second)
     torch._foreach_sub_(first, second)
     torch._foreach_mul_(first, each.operands(diagonal_factor, first))
     diagonal_3 = torch._foreach_addcmul(diagonal_2, first, diagonal_2, value=-1.0)
@@ -193,28 +174,22 @@ def vector_round_3(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     )
     torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
     direction = torch._foreach_div(momentum_buffer, each.operands(one_minus_b1_to_step, momentum_buffer))
-    noise = torch._foreach_log(uniform)
-    torch._foreach_mul_(noise, -2.0)
-    torch._foreach_sqrt_(noise)
+    second = torch._foreach_log(uniform)
+    torch._foreach_mul_(second, -2.0)
+    torch._foreach_sqrt_(second)
     scratch = torch._foreach_mul(uniform_2, 6.283185307179586)
     torch._foreach_cos_(scratch)
-    torch._foreach_mul_(noise, scratch)
-    new_probe = noise
+    torch._foreach_mul_(second, scratch)
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    probe = new_probe
-    x = new_x
-    scratch = torch._foreach_mul(probe, each.operands(x_factor, probe))
+        x = grad
+    scratch = torch._foreach_mul(second, each.operands(x_factor, second))
     x = torch._foreach_add(x, scratch)
-    new_first = torch._foreach_mul(diagonal, x)
-    torch._foreach_mul_(new_first, new_first)
-    torch._foreach_div_(probe, diagonal)
-    torch._foreach_mul_(probe, probe)
-    new_second = probe
-    first = new_first
-    second = new_second
+    first = torch._foreach_mul(diagonal, x)
+    torch._foreach_mul_(first, first)
+    torch._foreach_div_(second, diagonal)
+    torch._foreach_mul_(second, second)
     torch._foreach_sub_(first, second)
     torch._foreach_mul_(first, each.operands(diagonal_factor, first))
     diagonal_2 = torch._foreach_addcmul(diagonal, first, diagonal, value=-1.0)
@@ -239,18 +214,15 @@ def rank2_before_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Sto
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    momentum_buffer_2 = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
-    torch._foreach_div_(momentum_buffer_2, each.operands(one_minus_b1_to_step, momentum_buffer_2))
-    direction = momentum_buffer_2
+    direction = torch._foreach_lerp(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
+    torch._foreach_div_(direction, each.operands(one_minus_b1_to_step, direction))
     return {"<input 1>": grad if not group.momentum_into_precond_update else None, "<input 2>": direction}
 
 
 def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
-    output_1 = shards.load("<output 1>")
-    numel = group.numel
-    direction = output_1
+    direction = shards.load("<output 1>")
     sum_square_direction = each.stack(each.sum_of_squares(direction))
-    shards.kept["numel"] = numel
+    shards.kept["numel"] = group.numel
     shards.kept["sum_square_direction"] = sum_square_direction
     return {}
 
@@ -259,7 +231,7 @@ def rank2_round_1(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     param = shards.load("param")
     grad = shards.load("grad")
     momentum_buffer = shards.load("momentum_buffer")
-    output_1 = shards.load("<output 1>")
+    direction = shards.load("<output 1>")
     sum_square_direction = shards.kept["sum_square_direction"]
     numel = shards.kept["numel"]
     param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
@@ -268,7 +240,6 @@ def rank2_round_1(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     if group.maximize:
         grad = torch._foreach_neg(grad)
     torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_b1, momentum_buffer))
-    direction = output_1
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     scratch = torch._foreach_mul(direction, each.operands(param_factor, direction))

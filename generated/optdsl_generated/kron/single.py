@@ -45,22 +45,16 @@ def update_vector(
         divisor = -ops.floor(-ops.minimum(ops.maximum(ops.exp((step - 501.0) / 1000.0), 1.0), group.divisor_bound))
         is_due = dividend - divisor * ops.floor(ops.div(dividend, divisor)) == 0.0
     if is_due:
-        noise = uniform.log().mul_(-2.0).sqrt_().mul_(uniform_2.mul(6.283185307179586).cos_())
-        new_probe = noise
+        probe = uniform.log().mul_(-2.0).sqrt_().mul_(uniform_2.mul(6.283185307179586).cos_())
         if group.momentum_into_precond_update:
-            new_x = direction
+            x = direction
         else:
-            new_x = grad
-        probe = new_probe
-        x = new_x
+            x = grad
         sum_abs_x = x.abs().sum().item()
-        numel = group.numel
-        x_factor = group.x_factor * ops.div(sum_abs_x, numel)
+        x_factor = group.x_factor * ops.div(sum_abs_x, group.numel)
         x = x.add(probe, alpha=ops.fit(x_factor, like))
-        new_first = diagonal.mul(x).square_()
-        new_second = probe.div_(diagonal).square_()
-        first = new_first
-        second = new_second
+        first = diagonal.mul(x).square_()
+        second = probe.div_(diagonal).square_()
         amax_first_plus_second = first.add(second).amax().item()
         diagonal_factor = ops.div(group.precond_lr, ops.maximum(amax_first_plus_second, 1.2e-38))
         diagonal.addcmul_(first.sub_(second), diagonal, value=ops.fit(-diagonal_factor, like))
@@ -68,8 +62,9 @@ def update_vector(
             direction = x
     direction.mul_(diagonal).mul_(diagonal)
     sum_square_direction = ops.sum_of_squares(direction).item()
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     param.add_(direction, alpha=ops.fit(-param_factor, like))
     return (param, diagonal, momentum_buffer, uniform, uniform_2)
 
@@ -115,8 +110,9 @@ def update_rank2(
     if group.has_weight_decay:
         param.mul_(group.decay)
     sum_square_direction = ops.sum_of_squares(direction).item()
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     param.add_(direction, alpha=ops.fit(-param_factor, like))
     return (param, momentum_buffer, input_1, input_2, output_1)
 
@@ -148,22 +144,16 @@ def update_vector_capturable(
         dividend = step - 1.0
         divisor = -ops.floor(-ops.minimum(ops.maximum(ops.exp((step - 501.0) / 1000.0), 1.0), group.divisor_bound))
         is_due = dividend - divisor * ops.floor(ops.div(dividend, divisor)) == 0.0
-    noise = uniform.log().mul_(-2.0).sqrt_().mul_(uniform_2.mul(6.283185307179586).cos_())
-    new_probe = noise
+    probe = uniform.log().mul_(-2.0).sqrt_().mul_(uniform_2.mul(6.283185307179586).cos_())
     if group.momentum_into_precond_update:
-        new_x = direction
+        x = direction
     else:
-        new_x = grad
-    probe = new_probe
-    x = new_x
+        x = grad
     sum_abs_x = x.abs().sum().double()
-    numel = group.numel
-    x_factor = group.x_factor * ops.div(sum_abs_x, numel)
+    x_factor = group.x_factor * ops.div(sum_abs_x, group.numel)
     x = x.add(probe.mul(x_factor))
-    new_first = diagonal.mul(x).square_()
-    new_second = probe.div_(diagonal).square_()
-    first = new_first
-    second = new_second
+    first = diagonal.mul(x).square_()
+    second = probe.div_(diagonal).square_()
     amax_first_plus_second = first.add(second).amax().double()
     diagonal_factor = ops.div(group.precond_lr, ops.maximum(amax_first_plus_second, 1.2e-38))
     diagonal_2 = diagonal.addcmul(first.sub_(second).mul_(diagonal_factor), diagonal, value=-1.0)
@@ -175,8 +165,9 @@ def update_vector_capturable(
     direction = torch.where(ops.tensor(is_due, like), direction_2, direction)
     direction.mul_(diagonal).mul_(diagonal)
     sum_square_direction = ops.sum_of_squares(direction).double()
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     param.sub_(direction.mul_(param_factor))
     return (param, diagonal, momentum_buffer, uniform, uniform_2)
 
@@ -224,7 +215,8 @@ def update_rank2_capturable(
     if group.has_weight_decay:
         param.mul_(group.decay)
     sum_square_direction = ops.sum_of_squares(direction).double()
-    numel = group.numel
-    param_factor = group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, numel)) + 1e-12))
+    param_factor = (
+        group.lr * ops.minimum(1.0, ops.div(1.1, ops.sqrt(ops.div(sum_square_direction, group.numel)) + 1e-12))
+    )
     param.sub_(direction.mul(param_factor))
     return (param, momentum_buffer, input_1, input_2, output_1)

@@ -94,12 +94,11 @@ def vector_tensor_0(
             tl.floor(ops.neg(ops.minimum(ops.maximum(library.exp(ops.div(step - 501.0, 1000.0)), 1.0), divisor_bound)))
         )
         is_due = dividend - divisor * tl.floor(ops.div(dividend, divisor)) == 0.0
-    numel_2 = numel
 
     memory.store_scalar(entry, VectorFields.diagonal_is_new, diagonal_is_new)
     memory.store_scalar(entry, VectorFields.one_minus_b1_to_step, one_minus_b1_to_step)
     memory.store_scalar(entry, VectorFields.is_due, is_due)
-    memory.store_scalar(entry, VectorFields.numel, numel_2)
+    memory.store_scalar(entry, VectorFields.numel, numel)
     memory.store_scalar(entry, VectorFields.numel_2, numel)
 
 
@@ -139,10 +138,9 @@ def vector_element_0(
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
         if MOMENTUM_INTO_PRECOND_UPDATE:
-            new_x = direction
+            x = direction
         else:
-            new_x = grad
-        x = new_x
+            x = grad
         sum_abs_x = reductions.add("sum", sum_abs_x, tl.abs(x), at_element)
 
     reductions.finish(reductions.destination(entry, VectorFields.sum_abs_x, config), "sum", "tensor", strip, sum_abs_x)
@@ -208,22 +206,17 @@ def vector_element_1(
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
         uniform = rounding.indexed(seed, "uniform", at_index, config, draw=0)
         uniform_2 = rounding.indexed(seed, "uniform", at_index, config, draw=1)
-        noise = (
+        probe = (
             ops.sqrt(-2.0 * library.log(uniform))
             * library.cos(ops.constant(6.283185307179586, config.work) * uniform_2)
         )
-        new_probe = noise
         if MOMENTUM_INTO_PRECOND_UPDATE:
-            new_x = direction
+            x = direction
         else:
-            new_x = grad
-        probe = new_probe
-        x = new_x
+            x = grad
         x = x + x_factor * probe
-        new_first = ops.square(diagonal * x)
-        new_second = ops.square(ops.div(probe, diagonal))
-        first = new_first
-        second = new_second
+        first = ops.square(diagonal * x)
+        second = ops.square(ops.div(probe, diagonal))
         amax_first_plus_second = reductions.add("amax", amax_first_plus_second, first + second, at_element)
 
     reductions.finish(
@@ -296,22 +289,17 @@ def vector_element_2(
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
         uniform = rounding.indexed(seed, "uniform", at_index, config, draw=0)
         uniform_2 = rounding.indexed(seed, "uniform", at_index, config, draw=1)
-        noise = (
+        probe = (
             ops.sqrt(-2.0 * library.log(uniform))
             * library.cos(ops.constant(6.283185307179586, config.work) * uniform_2)
         )
-        new_probe = noise
         if MOMENTUM_INTO_PRECOND_UPDATE:
-            new_x = direction
+            x = direction
         else:
-            new_x = grad
-        probe = new_probe
-        x = new_x
+            x = grad
         x = x + x_factor * probe
-        new_first = ops.square(diagonal * x)
-        new_second = ops.square(ops.div(probe, diagonal))
-        first = new_first
-        second = new_second
+        first = ops.square(diagonal * x)
+        second = ops.square(ops.div(probe, diagonal))
         diagonal_2 = diagonal - diagonal_factor * (first - second) * diagonal
         if MOMENTUM_INTO_PRECOND_UPDATE:
             direction_2 = x
@@ -405,22 +393,17 @@ def vector_element_3(
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
         uniform = rounding.indexed(seed, "uniform", at_index, config, draw=0)
         uniform_2 = rounding.indexed(seed, "uniform", at_index, config, draw=1)
-        noise = (
+        probe = (
             ops.sqrt(-2.0 * library.log(uniform))
             * library.cos(ops.constant(6.283185307179586, config.work) * uniform_2)
         )
-        new_probe = noise
         if MOMENTUM_INTO_PRECOND_UPDATE:
-            new_x = direction
+            x = direction
         else:
-            new_x = grad
-        probe = new_probe
-        x = new_x
+            x = grad
         x = x + x_factor * probe
-        new_first = ops.square(diagonal * x)
-        new_second = ops.square(ops.div(probe, diagonal))
-        first = new_first
-        second = new_second
+        first = ops.square(diagonal * x)
+        second = ops.square(ops.div(probe, diagonal))
         diagonal_2 = diagonal - diagonal_factor * (first - second) * diagonal
         if MOMENTUM_INTO_PRECOND_UPDATE:
             direction_2 = x
@@ -528,9 +511,8 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr):
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+        direction = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
 
-        direction = output_1
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
 
     reductions.finish(
@@ -600,14 +582,13 @@ def rank2_element_1(
         param = memory.load_elements(param_slot, at_param, Rank2Fields.param, config)
         grad = stored_grad
         momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, Rank2Fields.momentum_buffer, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+        direction = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
-        direction = output_1
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - param_factor * direction

@@ -32,8 +32,6 @@ def update_any(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     if group.debias:
         correction1 = 1.0 - ops.power(group.beta1, step)
         correction2 = 1.0 - ops.power(group.beta2, step)
@@ -41,8 +39,8 @@ def update_any(
         correction1 = 1.0
         correction2 = 1.0
     sqrt_correction2 = ops.sqrt(correction2)
-    direction = torch._foreach_div(m, each.numbers(correction1, m))
-    scratch = torch._foreach_sqrt(v)
+    direction = torch._foreach_div(exp_avg, each.numbers(correction1, exp_avg))
+    scratch = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(scratch, each.numbers(sqrt_correction2, scratch))
     torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
     torch._foreach_div_(direction, scratch)
@@ -51,20 +49,19 @@ def update_any(
         grad = direction
     else:
         grad = direction
-    direction = grad
     sum_square_param = each.stack(each.sum_of_squares(param), "cpu")
     param_norm = ops.sqrt(sum_square_param)
     if group.has_max_param_norm:
         param_norm = ops.minimum(param_norm, group.max_param_norm)
-    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
+    sum_square_direction = each.stack(each.sum_of_squares(grad), "cpu")
     direction_norm = ops.sqrt(sum_square_direction)
     trust_test = (param_norm == 0.0) | (direction_norm == 0.0)
     trust = ops.div(param_norm, direction_norm)
     # A tensor that starts at zero, as biases do, must still be able to move.
     trust = ops.where(trust_test, 1.0, trust)
     lr_times_trust = group.lr * trust
-    torch._foreach_mul_(direction, each.numbers(lr_times_trust, direction))
-    torch._foreach_sub_(param, direction)
+    torch._foreach_mul_(grad, each.numbers(lr_times_trust, grad))
+    torch._foreach_sub_(param, grad)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -86,8 +83,6 @@ def update_any_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     if group.debias:
         correction1 = 1.0 - ops.power(group.beta1, step)
         correction2 = 1.0 - ops.power(group.beta2, step)
@@ -95,8 +90,8 @@ def update_any_capturable(
         correction1 = 1.0
         correction2 = 1.0
     sqrt_correction2 = ops.sqrt(correction2)
-    direction = torch._foreach_div(m, each.operands(correction1, m))
-    scratch = torch._foreach_sqrt(v)
+    direction = torch._foreach_div(exp_avg, each.operands(correction1, exp_avg))
+    scratch = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(scratch, each.operands(sqrt_correction2, scratch))
     torch._foreach_add_(scratch, each.operands(group.eps, scratch))
     torch._foreach_div_(direction, scratch)
@@ -106,18 +101,17 @@ def update_any_capturable(
         grad = direction
     else:
         grad = direction
-    direction = grad
     sum_square_param = each.stack(each.sum_of_squares(param))
     param_norm = ops.sqrt(sum_square_param)
     if group.has_max_param_norm:
         param_norm = ops.minimum(param_norm, group.max_param_norm)
-    sum_square_direction = each.stack(each.sum_of_squares(direction))
+    sum_square_direction = each.stack(each.sum_of_squares(grad))
     direction_norm = ops.sqrt(sum_square_direction)
     trust_test = (param_norm == 0.0) | (direction_norm == 0.0)
     trust = ops.div(param_norm, direction_norm)
     # A tensor that starts at zero, as biases do, must still be able to move.
     trust = ops.where(trust_test, 1.0, trust)
     lr_times_trust = group.lr * trust
-    torch._foreach_mul_(direction, each.operands(lr_times_trust, direction))
-    torch._foreach_sub_(param, direction)
+    torch._foreach_mul_(grad, each.operands(lr_times_trust, grad))
+    torch._foreach_sub_(param, grad)
     return (param, exp_avg, exp_avg_sq)

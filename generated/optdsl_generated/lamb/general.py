@@ -24,8 +24,6 @@ def update_any(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     if group.debias:
         correction1 = 1.0 - ops.power(group.beta1, step)
         correction2 = 1.0 - ops.power(group.beta2, step)
@@ -33,15 +31,14 @@ def update_any(
         correction1 = 1.0
         correction2 = 1.0
     sqrt_correction2 = ops.sqrt(correction2)
-    direction = ops.div(ops.div(m, correction1), ops.div(ops.sqrt(v), sqrt_correction2) + group.eps)
+    direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + group.eps)
     grad = direction + group.weight_decay * param
     grad = ops.where(group.has_weight_decay, grad, direction)
-    direction = grad
     sum_square_param = ops.square(param).sum().double()
     param_norm = ops.sqrt(sum_square_param)
     if group.has_max_param_norm:
         param_norm = ops.minimum(param_norm, group.max_param_norm)
-    sum_square_direction = ops.square(direction).sum().double()
+    sum_square_direction = ops.square(grad).sum().double()
     direction_norm = ops.sqrt(sum_square_direction)
     trust_test = (param_norm == 0.0) | (direction_norm == 0.0)
     trust = ops.div(
@@ -50,5 +47,5 @@ def update_any(
     # A tensor that starts at zero, as biases do, must still be able to move.
     trust = ops.where(trust_test, 1.0, trust)
     lr_times_trust = group.lr * trust
-    param = param - lr_times_trust * direction
+    param = param - lr_times_trust * grad
     return (param, exp_avg, exp_avg_sq)

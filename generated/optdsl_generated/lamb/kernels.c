@@ -89,17 +89,14 @@ static void each_element(const Frame *frame, int64_t job_number)
             real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-            real m = exp_avg;
-            real v = exp_avg_sq;
-            real direction = m / correction1 / (op_sqrt(v) / sqrt_correction2 + eps);
+            real direction = exp_avg / correction1 / (op_sqrt(exp_avg_sq) / sqrt_correction2 + eps);
             if (FLAG_has_weight_decay) {
                 grad = direction + weight_decay * param;
             } else {
                 grad = direction;
             }
-            direction = grad;
             sum_square_param += op_square(param);
-            sum_square_direction += op_square(direction);
+            sum_square_direction += op_square(grad);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -175,16 +172,13 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real direction = m / correction1 / (op_sqrt(v) / sqrt_correction2 + eps);
+                real direction = exp_avg / correction1 / (op_sqrt(exp_avg_sq) / sqrt_correction2 + eps);
                 if (FLAG_has_weight_decay) {
                     grad = direction + weight_decay * param;
                 } else {
                     grad = direction;
                 }
-                direction = grad;
-                param = param - lr_times_trust * direction;
+                param = param - lr_times_trust * grad;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));

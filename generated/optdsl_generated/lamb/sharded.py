@@ -33,28 +33,24 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    direction = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq_2, scratch)
-    m = exp_avg_2
-    v = exp_avg_sq_2
-    torch._foreach_div_(m, each.operands(correction1, m))
-    torch._foreach_sqrt_(v)
-    torch._foreach_div_(v, each.operands(sqrt_correction2, v))
-    torch._foreach_add_(v, each.operands(group.eps, v))
-    torch._foreach_div_(m, v)
-    direction = m
+    torch._foreach_div_(direction, each.operands(correction1, direction))
+    torch._foreach_sqrt_(exp_avg_sq_2)
+    torch._foreach_div_(exp_avg_sq_2, each.operands(sqrt_correction2, exp_avg_sq_2))
+    torch._foreach_add_(exp_avg_sq_2, each.operands(group.eps, exp_avg_sq_2))
+    torch._foreach_div_(direction, exp_avg_sq_2)
     if group.has_weight_decay:
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         torch._foreach_add_(direction, scratch)
         grad = direction
     else:
         grad = direction
-    direction = grad
     sum_square_param = each.stack(each.sum_of_squares(param))
-    sum_square_direction = each.stack(each.sum_of_squares(direction))
+    sum_square_direction = each.stack(each.sum_of_squares(grad))
     shards.kept["correction1"] = correction1
     shards.kept["sqrt_correction2"] = sqrt_correction2
     shards.kept["sum_square_param"] = sum_square_param
@@ -89,10 +85,8 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
-    direction = torch._foreach_div(m, each.operands(correction1, m))
-    scratch = torch._foreach_sqrt(v)
+    direction = torch._foreach_div(exp_avg, each.operands(correction1, exp_avg))
+    scratch = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(scratch, each.operands(sqrt_correction2, scratch))
     torch._foreach_add_(scratch, each.operands(group.eps, scratch))
     torch._foreach_div_(direction, scratch)
@@ -102,7 +96,6 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         grad = direction
     else:
         grad = direction
-    direction = grad
-    torch._foreach_mul_(direction, each.operands(lr_times_trust, direction))
-    torch._foreach_sub_(param, direction)
+    torch._foreach_mul_(grad, each.operands(lr_times_trust, grad))
+    torch._foreach_sub_(param, grad)
     return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}

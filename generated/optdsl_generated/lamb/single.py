@@ -26,8 +26,6 @@ def update_any(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     if group.debias:
         correction1 = 1.0 - ops.power(group.beta1, step)
         correction2 = 1.0 - ops.power(group.beta2, step)
@@ -35,17 +33,16 @@ def update_any(
         correction1 = 1.0
         correction2 = 1.0
     sqrt_correction2 = ops.sqrt(correction2)
-    direction = m.div(correction1).div_(v.sqrt().div_(sqrt_correction2).add_(group.eps))
+    direction = exp_avg.div(correction1).div_(exp_avg_sq.sqrt().div_(sqrt_correction2).add_(group.eps))
     if group.has_weight_decay:
         grad = direction.add_(param, alpha=ops.fit(group.weight_decay, like))
     else:
         grad = direction
-    direction = grad
     sum_square_param = ops.sum_of_squares(param).item()
     param_norm = ops.sqrt(sum_square_param)
     if group.has_max_param_norm:
         param_norm = ops.minimum(param_norm, group.max_param_norm)
-    sum_square_direction = ops.sum_of_squares(direction).item()
+    sum_square_direction = ops.sum_of_squares(grad).item()
     direction_norm = ops.sqrt(sum_square_direction)
     trust_test = param_norm == 0.0 or direction_norm == 0.0
     if trust_test:
@@ -53,7 +50,7 @@ def update_any(
     else:
         trust = ops.div(param_norm, direction_norm)
     lr_times_trust = group.lr * trust
-    param.add_(direction, alpha=ops.fit(-lr_times_trust, like))
+    param.add_(grad, alpha=ops.fit(-lr_times_trust, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -68,8 +65,6 @@ def update_any_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     if group.debias:
         correction1 = 1.0 - ops.power(group.beta1, step)
         correction2 = 1.0 - ops.power(group.beta2, step)
@@ -77,22 +72,21 @@ def update_any_capturable(
         correction1 = 1.0
         correction2 = 1.0
     sqrt_correction2 = ops.sqrt(correction2)
-    direction = m.div(correction1).div_(v.sqrt().div_(sqrt_correction2).add_(group.eps))
+    direction = exp_avg.div(correction1).div_(exp_avg_sq.sqrt().div_(sqrt_correction2).add_(group.eps))
     if group.has_weight_decay:
         grad = direction.add_(param.mul(group.weight_decay))
     else:
         grad = direction
-    direction = grad
     sum_square_param = ops.sum_of_squares(param).double()
     param_norm = ops.sqrt(sum_square_param)
     if group.has_max_param_norm:
         param_norm = ops.minimum(param_norm, group.max_param_norm)
-    sum_square_direction = ops.sum_of_squares(direction).double()
+    sum_square_direction = ops.sum_of_squares(grad).double()
     direction_norm = ops.sqrt(sum_square_direction)
     trust_test = (param_norm == 0.0) | (direction_norm == 0.0)
     trust = ops.div(param_norm, direction_norm)
     # A tensor that starts at zero, as biases do, must still be able to move.
     trust = ops.where(trust_test, 1.0, trust)
     lr_times_trust = group.lr * trust
-    param.sub_(direction.mul_(lr_times_trust))
+    param.sub_(grad.mul_(lr_times_trust))
     return (param, exp_avg, exp_avg_sq)

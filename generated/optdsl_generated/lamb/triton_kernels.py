@@ -102,16 +102,13 @@ def any_element_0(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        direction = ops.div(ops.div(m, correction1), ops.div(ops.sqrt(v), sqrt_correction2) + eps)
+        direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
         if HAS_WEIGHT_DECAY:
             grad = direction + weight_decay * param
         else:
             grad = direction
-        direction = grad
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
-        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(grad), at_element)
 
     reductions.finish(
         reductions.destination(entry, AnyFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
@@ -196,15 +193,12 @@ def any_element_1(
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        direction = ops.div(ops.div(m, correction1), ops.div(ops.sqrt(v), sqrt_correction2) + eps)
+        direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
         if HAS_WEIGHT_DECAY:
             grad = direction + weight_decay * param
         else:
             grad = direction
-        direction = grad
-        param = param - lr_times_trust * direction
+        param = param - lr_times_trust * grad
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

@@ -32,9 +32,8 @@ def update_any(
     exp_avg_lr_1 = ops.lerp(exp_avg_lr_1, group.lr, group.one_minus_beta1)
     exp_avg_lr_2 = ops.lerp(exp_avg_lr_2, 1.0, group.one_minus_beta2)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    v = exp_avg_sq
     exp_avg_factor = group.one_minus_beta1_times_lr * ops.sqrt(exp_avg_lr_2)
-    exp_avg = group.beta1 * exp_avg + ops.div(exp_avg_factor * grad, ops.sqrt(v + group.eps_root) + group.eps)
+    exp_avg = group.beta1 * exp_avg + ops.div(exp_avg_factor * grad, ops.sqrt(exp_avg_sq + group.eps_root) + group.eps)
     exp_avg_lr_1_is_not_zero = exp_avg_lr_1 != 0.0
     correction = ops.div(
         ops.only_where(exp_avg_lr_1_is_not_zero, group.lr), ops.only_where(exp_avg_lr_1_is_not_zero, exp_avg_lr_1)

@@ -96,8 +96,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real v = exp_avg_sq;
-                exp_avg = beta1 * exp_avg + exp_avg_factor * grad / (op_sqrt(v + eps_root) + eps);
+                exp_avg = beta1 * exp_avg + exp_avg_factor * grad / (op_sqrt(exp_avg_sq + eps_root) + eps);
                 param = param - correction * exp_avg;
                 if (FLAG_has_weight_decay) {
                     param = param * decay;

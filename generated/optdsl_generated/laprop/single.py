@@ -34,10 +34,9 @@ def update_any(
     exp_avg_lr_1 = ops.lerp(exp_avg_lr_1, group.lr, group.one_minus_beta1)
     exp_avg_lr_2 = ops.lerp(exp_avg_lr_2, 1.0, group.one_minus_beta2)
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    v = exp_avg_sq
     exp_avg_factor = group.one_minus_beta1_times_lr * ops.sqrt(exp_avg_lr_2)
     exp_avg.mul_(group.beta1).addcdiv_(
-        grad, v.add(group.eps_root).sqrt_().add_(group.eps), value=ops.fit(exp_avg_factor, like)
+        grad, exp_avg_sq.add(group.eps_root).sqrt_().add_(group.eps), value=ops.fit(exp_avg_factor, like)
     )
     exp_avg_lr_1_is_not_zero = exp_avg_lr_1 != 0.0
     if exp_avg_lr_1_is_not_zero:
@@ -68,9 +67,8 @@ def update_any_capturable(
     exp_avg_lr_1 = ops.lerp(exp_avg_lr_1, group.lr, group.one_minus_beta1)
     exp_avg_lr_2 = ops.lerp(exp_avg_lr_2, 1.0, group.one_minus_beta2)
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    v = exp_avg_sq
     exp_avg_factor = group.one_minus_beta1_times_lr * ops.sqrt(exp_avg_lr_2)
-    exp_avg.mul_(group.beta1).addcdiv_(grad.mul(exp_avg_factor), v.add(group.eps_root).sqrt_().add_(group.eps))
+    exp_avg.mul_(group.beta1).addcdiv_(grad.mul(exp_avg_factor), exp_avg_sq.add(group.eps_root).sqrt_().add_(group.eps))
     exp_avg_lr_1_is_not_zero = exp_avg_lr_1 != 0.0
     correction = ops.div(group.lr, exp_avg_lr_1)
     correction = ops.where(exp_avg_lr_1_is_not_zero, correction, 0.0)

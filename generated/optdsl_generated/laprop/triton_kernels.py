@@ -108,8 +108,7 @@ def any_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        v = exp_avg_sq
-        exp_avg = beta1 * exp_avg + ops.div(exp_avg_factor * grad, ops.sqrt(v + eps_root) + eps)
+        exp_avg = beta1 * exp_avg + ops.div(exp_avg_factor * grad, ops.sqrt(exp_avg_sq + eps_root) + eps)
         param = param - correction * exp_avg
         if HAS_WEIGHT_DECAY:
             param = param * decay

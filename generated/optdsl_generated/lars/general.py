@@ -46,12 +46,11 @@ def update_matrix(
     grad_2 = ops.sqrt(sum_square_grad)
     grad_3 = grad_2 + group.weight_decay * param_norm
     grad_2 = ops.where(group.has_weight_decay, grad_3, grad_2)
-    bound = grad_2
-    trust_test = (param_norm == 0.0) | (bound == 0.0)
+    trust_test = (param_norm == 0.0) | (grad_2 == 0.0)
     trust = ops.div(
         ops.only_where(ops.negation(trust_test), group.trust_coefficient)
         * ops.only_where(ops.negation(trust_test), param_norm),
-        ops.only_where(ops.negation(trust_test), bound),
+        ops.only_where(ops.negation(trust_test), grad_2),
     )
     # A tensor that starts at zero must still be able to move.
     trust = ops.where(trust_test, 1.0, trust)

@@ -157,12 +157,14 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
     const double sum_square_grad = SCALARS(BUFFER_sum_square_grad)[0];
     const double weight_decay = frame->group[1];
     const double trust_coefficient = frame->group[2];
+    double bound = 0;
     double param_norm = op64_sqrt(sum_square_param);
     double grad = op64_sqrt(sum_square_grad);
     if (FLAG_has_weight_decay) {
-        grad = grad + weight_decay * param_norm;
+        bound = grad + weight_decay * param_norm;
+    } else {
+        bound = grad;
     }
-    double bound = grad;
     bool trust_test = (param_norm == 0.0) | (bound == 0.0);
     double trust = trust_coefficient * param_norm / bound;
     /* A tensor that starts at zero must still be able to move. */

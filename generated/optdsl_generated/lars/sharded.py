@@ -41,9 +41,8 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     grad_2 = ops.sqrt(sum_square_grad)
     if group.has_weight_decay:
         grad_2 = grad_2 + group.weight_decay * param_norm
-    bound = grad_2
-    trust_test = (param_norm == 0.0) | (bound == 0.0)
-    trust = ops.div(group.trust_coefficient * param_norm, bound)
+    trust_test = (param_norm == 0.0) | (grad_2 == 0.0)
+    trust = ops.div(group.trust_coefficient * param_norm, grad_2)
     # A tensor that starts at zero must still be able to move.
     trust = ops.where(trust_test, 1.0, trust)
     if group.is_scaled:

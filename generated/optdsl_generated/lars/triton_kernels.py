@@ -155,8 +155,9 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_D
     param_norm = ops.sqrt(sum_square_param)
     grad = ops.sqrt(sum_square_grad)
     if HAS_WEIGHT_DECAY:
-        grad = grad + weight_decay * param_norm
-    bound = grad
+        bound = grad + weight_decay * param_norm
+    else:
+        bound = grad
     trust_test = (param_norm == 0.0) | (bound == 0.0)
     trust = ops.div(trust_coefficient * param_norm, bound)
     # A tensor that starts at zero must still be able to move.

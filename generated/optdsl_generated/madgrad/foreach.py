@@ -47,9 +47,8 @@ def update_any(
         torch._foreach_add_(root, each.numbers(group.eps, root))
         root_is_zero = each.apply(torch.eq, root, each.tensors(0.0, like))
         start = torch._foreach_div(s, root)
-        start_term = each.apply(torch.where, root_is_zero, each.tensors(0.0, like), start)
-        torch._foreach_add_(start_term, param)
-        start = start_term
+        start = each.apply(torch.where, root_is_zero, each.tensors(0.0, like), start)
+        torch._foreach_add_(start, param)
     rate_times_sqrt_step = group.rate * ops.sqrt(step)
     torch._foreach_addcmul_(grad_sum_sq, grad, grad, value=each.numbers(rate_times_sqrt_step, grad_sum_sq))
     torch._foreach_add_(s, grad, alpha=each.numbers(rate_times_sqrt_step, s))
@@ -97,9 +96,8 @@ def update_any_capturable(
         torch._foreach_add_(root, each.operands(group.eps, root))
         root_is_zero = each.apply(torch.eq, root, each.tensors(0.0, like))
         start = torch._foreach_div(s, root)
-        start_term = each.apply(torch.where, root_is_zero, each.tensors(0.0, like), start)
-        torch._foreach_add_(start_term, param)
-        start = start_term
+        start = each.apply(torch.where, root_is_zero, each.tensors(0.0, like), start)
+        torch._foreach_add_(start, param)
     rate_times_sqrt_step = group.rate * ops.sqrt(step)
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(rate_times_sqrt_step, scratch))

@@ -105,16 +105,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real s = LOAD_HALF(FORMAT_s, s_at);
                 if (FLAG_has_momentum) {
                     x0 = LOAD_HALF(FORMAT_x0, x0_at);
-                    x0 = x0_is_new ? param : x0;
+                    start = x0_is_new ? param : x0;
                 }
                 if (FLAG_not_decouple_decay) {
                     if (FLAG_has_weight_decay) {
                         grad = grad + weight_decay * param;
                     }
                 }
-                if (FLAG_has_momentum) {
-                    start = x0;
-                } else {
+                if (!FLAG_has_momentum) {
                     root = op_pow_thirds(grad_sum_sq, 1) + eps;
                     root_is_zero = root == (real)0.0;
                     start = s / root;

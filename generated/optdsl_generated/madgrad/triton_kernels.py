@@ -96,13 +96,11 @@ def any_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            x0 = tl.where(x0_is_new, param, x0)
+            start = tl.where(x0_is_new, param, x0)
         if NOT_DECOUPLE_DECAY:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
-        if HAS_MOMENTUM:
-            start = x0
-        else:
+        if not HAS_MOMENTUM:
             root = library.pow(grad_sum_sq, ops.constant(0.3333333333333333, config.work)) + eps
             root_is_zero = root == 0.0
             start = ops.div(s, root)

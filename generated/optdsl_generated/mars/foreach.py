@@ -39,22 +39,17 @@ def update_vector(
     else:
         corrected = grad
     torch._foreach_lerp_(exp_avg, corrected, each.numbers(group.one_minus_first, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.second, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, corrected, corrected, value=each.numbers(group.one_minus_second, exp_avg_sq))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         torch._foreach_mul_(param, each.numbers(group.one_minus_rate_times_decay, param))
-    denom = torch._foreach_add(v, each.numbers(group.eps_root, v))
+    denom = torch._foreach_add(exp_avg_sq, each.numbers(group.eps_root, exp_avg_sq))
     torch._foreach_sqrt_(denom)
     torch._foreach_add_(denom, each.numbers(group.eps, denom))
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    scratch = torch._foreach_mul(m, each.numbers(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.numbers(param_factor, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=each.numbers(-group.rate, param))
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_matrix(
@@ -76,22 +71,17 @@ def update_matrix(
     corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
     torch._foreach_div_(corrected, each.numbers(corrected_divisor, corrected))
     torch._foreach_lerp_(exp_avg, corrected, each.numbers(group.one_minus_first, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.second, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, corrected, corrected, value=each.numbers(group.one_minus_second, exp_avg_sq))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         torch._foreach_mul_(param, each.numbers(group.one_minus_rate_times_decay, param))
-    denom = torch._foreach_add(v, each.numbers(group.eps_root, v))
+    denom = torch._foreach_add(exp_avg_sq, each.numbers(group.eps_root, exp_avg_sq))
     torch._foreach_sqrt_(denom)
     torch._foreach_add_(denom, each.numbers(group.eps, denom))
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    scratch = torch._foreach_mul(m, each.numbers(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.numbers(param_factor, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=each.numbers(-group.rate, param))
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_vector_capturable(
@@ -118,26 +108,21 @@ def update_vector_capturable(
     else:
         corrected = grad
     torch._foreach_lerp_(exp_avg, corrected, each.operands(group.one_minus_first, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.operands(group.second, exp_avg_sq))
     scratch = torch._foreach_mul(corrected, corrected)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_second, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         torch._foreach_mul_(param, each.operands(group.one_minus_rate_times_decay, param))
-    denom = torch._foreach_add(v, each.operands(group.eps_root, v))
+    denom = torch._foreach_add(exp_avg_sq, each.operands(group.eps_root, exp_avg_sq))
     torch._foreach_sqrt_(denom)
     torch._foreach_add_(denom, each.operands(group.eps, denom))
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_div_(scratch, denom)
     torch._foreach_mul_(scratch, each.operands(group.rate, scratch))
     torch._foreach_sub_(param, scratch)
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_matrix_capturable(
@@ -161,23 +146,18 @@ def update_matrix_capturable(
     corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
     torch._foreach_div_(corrected, each.operands(corrected_divisor, corrected))
     torch._foreach_lerp_(exp_avg, corrected, each.operands(group.one_minus_first, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.operands(group.second, exp_avg_sq))
     torch._foreach_mul_(corrected, corrected)
     torch._foreach_mul_(corrected, each.operands(group.one_minus_second, corrected))
     torch._foreach_add_(exp_avg_sq, corrected)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         torch._foreach_mul_(param, each.operands(group.one_minus_rate_times_decay, param))
-    denom = torch._foreach_add(v, each.operands(group.eps_root, v))
+    denom = torch._foreach_add(exp_avg_sq, each.operands(group.eps_root, exp_avg_sq))
     torch._foreach_sqrt_(denom)
     torch._foreach_add_(denom, each.operands(group.eps, denom))
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_div_(scratch, denom)
     torch._foreach_mul_(scratch, each.operands(group.rate, scratch))
     torch._foreach_sub_(param, scratch)
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    return (param, exp_avg, exp_avg_sq, grad)

@@ -36,18 +36,13 @@ def update_vector(
     else:
         corrected = grad
     exp_avg = ops.lerp(exp_avg, corrected, group.one_minus_first)
-    new_m = exp_avg
     exp_avg_sq = group.second * exp_avg_sq + group.one_minus_second * ops.square(corrected)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     param_2 = param * group.one_minus_rate_times_decay
     param = ops.where(group.has_decay, param_2, param)
-    denom = ops.sqrt(v + group.eps_root) + group.eps
+    denom = ops.sqrt(exp_avg_sq + group.eps_root) + group.eps
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    param = param - group.rate * ops.div(param_factor * m, denom)
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    param = param - group.rate * ops.div(param_factor * exp_avg, denom)
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_matrix(
@@ -68,15 +63,10 @@ def update_matrix(
     corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
     corrected = ops.div(corrected, corrected_divisor)
     exp_avg = ops.lerp(exp_avg, corrected, group.one_minus_first)
-    new_m = exp_avg
     exp_avg_sq = group.second * exp_avg_sq + group.one_minus_second * ops.square(corrected)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     param_2 = param * group.one_minus_rate_times_decay
     param = ops.where(group.has_decay, param_2, param)
-    denom = ops.sqrt(v + group.eps_root) + group.eps
+    denom = ops.sqrt(exp_avg_sq + group.eps_root) + group.eps
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    param = param - group.rate * ops.div(param_factor * m, denom)
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    param = param - group.rate * ops.div(param_factor * exp_avg, denom)
+    return (param, exp_avg, exp_avg_sq, grad)

@@ -115,7 +115,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             uint32_t first_param = 0;
             uint32_t first_exp_avg = 0;
             uint32_t first_exp_avg_sq = 0;
-            uint32_t first_last_grad = 0;
+            uint32_t first_grad = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
@@ -141,21 +141,16 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     corrected = grad;
                 }
                 exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
-                real new_m = exp_avg;
                 exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
-                real new_v = exp_avg_sq;
-                real m = new_m;
-                real v = new_v;
                 if (FLAG_has_decay) {
                     param = param * one_minus_rate_times_decay;
                 }
-                real denom = op_sqrt(v + eps_root) + eps;
-                param = param - rate * (param_factor * m / denom);
-                last_grad = grad;
+                real denom = op_sqrt(exp_avg_sq + eps_root) + eps;
+                param = param - rate * (param_factor * exp_avg / denom);
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_last_grad, last_grad_at, first_last_grad, last_grad, NOISE(word, SLOT_last_grad));
+                STORE_HALF(FORMAT_last_grad, last_grad_at, first_grad, grad, NOISE(word, SLOT_last_grad));
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
@@ -283,7 +278,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             uint32_t first_param = 0;
             uint32_t first_exp_avg = 0;
             uint32_t first_exp_avg_sq = 0;
-            uint32_t first_last_grad = 0;
+            uint32_t first_grad = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
@@ -304,21 +299,16 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real corrected = grad + corrected_factor * (grad - last_grad);
                 corrected = corrected / corrected_divisor;
                 exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
-                real new_m = exp_avg;
                 exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
-                real new_v = exp_avg_sq;
-                real m = new_m;
-                real v = new_v;
                 if (FLAG_has_decay) {
                     param = param * one_minus_rate_times_decay;
                 }
-                real denom = op_sqrt(v + eps_root) + eps;
-                param = param - rate * (param_factor * m / denom);
-                last_grad = grad;
+                real denom = op_sqrt(exp_avg_sq + eps_root) + eps;
+                param = param - rate * (param_factor * exp_avg / denom);
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_last_grad, last_grad_at, first_last_grad, last_grad, NOISE(word, SLOT_last_grad));
+                STORE_HALF(FORMAT_last_grad, last_grad_at, first_grad, grad, NOISE(word, SLOT_last_grad));
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);

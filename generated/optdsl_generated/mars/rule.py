@@ -19,11 +19,9 @@ def _vector_needs_lr_1d_factor(options: model.Options) -> Any:
 def _divides_by_zero(options: model.Options) -> Any:
     optimize_1d = options["optimize_1d"]
     new_first = options["beta1"]
-    first = new_first
     new_first_2 = options["beta1_1d"]
-    first_2 = new_first_2
-    first_3 = first if optimize_1d else first_2
-    matters = 1.0 - ops.power(first_3, options["step"]) == 0.0
+    first = new_first if optimize_1d else new_first_2
+    matters = 1.0 - ops.power(first, options["step"]) == 0.0
     return matters
 
 
@@ -62,26 +60,18 @@ def vector_group(options: model.Options) -> VectorGroup:
     new_decay = options["weight_decay"]
     new_first = options["beta1"]
     new_second = options["beta2"]
-    rate = new_rate
-    decay = new_decay
-    first = new_first
-    second = new_second
     new_rate_2 = options["lr"] * ops.or_nan(options["lr_1d_factor"])
     new_decay_2 = options["weight_decay_1d"]
     new_first_2 = options["beta1_1d"]
     new_second_2 = options["beta2_1d"]
-    rate_2 = new_rate_2
-    decay_2 = new_decay_2
-    first_2 = new_first_2
-    second_2 = new_second_2
-    rate_3 = rate if optimize_1d else rate_2
-    decay_3 = decay if optimize_1d else decay_2
-    first_3 = first if optimize_1d else first_2
-    second_3 = second if optimize_1d else second_2
-    one_minus_first = 1.0 - first_3
-    one_minus_second = 1.0 - second_3
-    has_decay = decay_3 != 0.0
-    one_minus_rate_times_decay = 1.0 - rate_3 * decay_3
+    rate = new_rate if optimize_1d else new_rate_2
+    decay = new_decay if optimize_1d else new_decay_2
+    first = new_first if optimize_1d else new_first_2
+    second = new_second if optimize_1d else new_second_2
+    one_minus_first = 1.0 - first
+    one_minus_second = 1.0 - second
+    has_decay = decay != 0.0
+    one_minus_rate_times_decay = 1.0 - rate * decay
     eps_root = options["eps_root"]
     eps = options["eps"]
     return VectorGroup(
@@ -92,20 +82,19 @@ def vector_group(options: model.Options) -> VectorGroup:
         unscale,
         corrected_factor,
         one_minus_first,
-        second_3,
+        second,
         one_minus_second,
         one_minus_rate_times_decay,
         eps_root,
         eps,
-        first_3,
-        rate_3,
+        first,
+        rate,
     )
 
 
 def _divides_by_zero_3(options: model.Options) -> Any:
     new_first = options["beta1"]
-    first = new_first
-    matters = 1.0 - ops.power(first, options["step"]) == 0.0
+    matters = 1.0 - ops.power(new_first, options["step"]) == 0.0
     matters_2 = matters | (1.0 - options["beta1"] == 0.0)
     return matters_2
 
@@ -137,14 +126,10 @@ def matrix_group(options: model.Options) -> MatrixGroup:
     new_decay = options["weight_decay"]
     new_first = options["beta1"]
     new_second = options["beta2"]
-    rate = new_rate
-    decay = new_decay
-    first = new_first
-    second = new_second
-    one_minus_first = 1.0 - first
-    one_minus_second = 1.0 - second
-    has_decay = decay != 0.0
-    one_minus_rate_times_decay = 1.0 - rate * decay
+    one_minus_first = 1.0 - new_first
+    one_minus_second = 1.0 - new_second
+    has_decay = new_decay != 0.0
+    one_minus_rate_times_decay = 1.0 - new_rate * new_decay
     eps_root = options["eps_root"]
     eps = options["eps"]
     return MatrixGroup(
@@ -154,13 +139,13 @@ def matrix_group(options: model.Options) -> MatrixGroup:
         unscale,
         corrected_factor,
         one_minus_first,
-        second,
+        new_second,
         one_minus_second,
         one_minus_rate_times_decay,
         eps_root,
         eps,
-        first,
-        rate,
+        new_first,
+        new_rate,
     )
 
 

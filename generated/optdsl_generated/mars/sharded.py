@@ -57,25 +57,20 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     else:
         corrected = grad
     torch._foreach_lerp_(exp_avg, corrected, each.operands(group.one_minus_first, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.operands(group.second, exp_avg_sq))
     scratch = torch._foreach_mul(corrected, corrected)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_second, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         torch._foreach_mul_(param, each.operands(group.one_minus_rate_times_decay, param))
-    denom = torch._foreach_add(v, each.operands(group.eps_root, v))
+    denom = torch._foreach_add(exp_avg_sq, each.operands(group.eps_root, exp_avg_sq))
     torch._foreach_sqrt_(denom)
     torch._foreach_add_(denom, each.operands(group.eps, denom))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_div_(scratch, denom)
     torch._foreach_mul_(scratch, each.operands(group.rate, scratch))
     torch._foreach_sub_(param, scratch)
-    last_grad = grad
-    return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "last_grad": last_grad}
+    return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "last_grad": grad}
 
 
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
@@ -113,22 +108,17 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     corrected = torch._foreach_add(grad, scratch)
     torch._foreach_div_(corrected, each.operands(corrected_divisor, corrected))
     torch._foreach_lerp_(exp_avg, corrected, each.operands(group.one_minus_first, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.operands(group.second, exp_avg_sq))
     torch._foreach_mul_(corrected, corrected)
     torch._foreach_mul_(corrected, each.operands(group.one_minus_second, corrected))
     torch._foreach_add_(exp_avg_sq, corrected)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         torch._foreach_mul_(param, each.operands(group.one_minus_rate_times_decay, param))
-    denom = torch._foreach_add(v, each.operands(group.eps_root, v))
+    denom = torch._foreach_add(exp_avg_sq, each.operands(group.eps_root, exp_avg_sq))
     torch._foreach_sqrt_(denom)
     torch._foreach_add_(denom, each.operands(group.eps, denom))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_div_(scratch, denom)
     torch._foreach_mul_(scratch, each.operands(group.rate, scratch))
     torch._foreach_sub_(param, scratch)
-    last_grad = grad
-    return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "last_grad": last_grad}
+    return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "last_grad": grad}

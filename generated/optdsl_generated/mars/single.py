@@ -32,18 +32,13 @@ def update_vector(
     else:
         corrected = grad
     exp_avg.lerp_(corrected, ops.fit(group.one_minus_first, like))
-    new_m = exp_avg
     exp_avg_sq.mul_(group.second).addcmul_(corrected, corrected, value=ops.fit(group.one_minus_second, like))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         param.mul_(group.one_minus_rate_times_decay)
-    denom = v.add(group.eps_root).sqrt_().add_(group.eps)
+    denom = exp_avg_sq.add(group.eps_root).sqrt_().add_(group.eps)
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    param.addcdiv_(m.mul(param_factor), denom, value=ops.fit(-group.rate, like))
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    param.addcdiv_(exp_avg.mul(param_factor), denom, value=ops.fit(-group.rate, like))
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_matrix(
@@ -59,18 +54,13 @@ def update_matrix(
     corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
     corrected.div_(corrected_divisor)
     exp_avg.lerp_(corrected, ops.fit(group.one_minus_first, like))
-    new_m = exp_avg
     exp_avg_sq.mul_(group.second).addcmul_(corrected, corrected, value=ops.fit(group.one_minus_second, like))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         param.mul_(group.one_minus_rate_times_decay)
-    denom = v.add(group.eps_root).sqrt_().add_(group.eps)
+    denom = exp_avg_sq.add(group.eps_root).sqrt_().add_(group.eps)
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    param.addcdiv_(m.mul(param_factor), denom, value=ops.fit(-group.rate, like))
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    param.addcdiv_(exp_avg.mul(param_factor), denom, value=ops.fit(-group.rate, like))
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_vector_capturable(
@@ -96,18 +86,13 @@ def update_vector_capturable(
     else:
         corrected = grad
     exp_avg.lerp_(corrected, ops.fit(group.one_minus_first, like))
-    new_m = exp_avg
     exp_avg_sq.mul_(group.second).add_(corrected.square().mul_(group.one_minus_second))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         param.mul_(group.one_minus_rate_times_decay)
-    denom = v.add(group.eps_root).sqrt_().add_(group.eps)
+    denom = exp_avg_sq.add(group.eps_root).sqrt_().add_(group.eps)
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    param.sub_(m.mul(param_factor).div_(denom).mul_(group.rate))
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    param.sub_(exp_avg.mul(param_factor).div_(denom).mul_(group.rate))
+    return (param, exp_avg, exp_avg_sq, grad)
 
 
 def update_matrix_capturable(
@@ -130,15 +115,10 @@ def update_matrix_capturable(
     corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
     corrected.div_(corrected_divisor)
     exp_avg.lerp_(corrected, ops.fit(group.one_minus_first, like))
-    new_m = exp_avg
     exp_avg_sq.mul_(group.second).add_(corrected.square_().mul_(group.one_minus_second))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     if group.has_decay:
         param.mul_(group.one_minus_rate_times_decay)
-    denom = v.add(group.eps_root).sqrt_().add_(group.eps)
+    denom = exp_avg_sq.add(group.eps_root).sqrt_().add_(group.eps)
     param_factor = ops.div(ops.sqrt(1.0 - ops.power(group.second, step)), 1.0 - ops.power(group.first, step))
-    param.sub_(m.mul(param_factor).div_(denom).mul_(group.rate))
-    last_grad = grad
-    return (param, exp_avg, exp_avg_sq, last_grad)
+    param.sub_(exp_avg.mul(param_factor).div_(denom).mul_(group.rate))
+    return (param, exp_avg, exp_avg_sq, grad)

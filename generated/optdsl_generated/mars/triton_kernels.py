@@ -200,23 +200,18 @@ def vector_element_1(
         else:
             corrected = grad
         exp_avg = ops.lerp(exp_avg, corrected, one_minus_first)
-        new_m = exp_avg
         exp_avg_sq = second * exp_avg_sq + one_minus_second * ops.square(corrected)
-        new_v = exp_avg_sq
-        m = new_m
-        v = new_v
         if HAS_DECAY:
             param = param * one_minus_rate_times_decay
-        denom = ops.sqrt(v + eps_root) + eps
-        param = param - rate * ops.div(param_factor * m, denom)
-        last_grad = grad
+        denom = ops.sqrt(exp_avg_sq + eps_root) + eps
+        param = param - rate * ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
         memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
         memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
-        memory.store_elements(last_grad_slot, at_param, last_grad, words, VectorFields.last_grad, config)
+        memory.store_elements(last_grad_slot, at_param, grad, words, VectorFields.last_grad, config)
 
 
 @triton.jit
@@ -335,23 +330,18 @@ def matrix_element_1(
         corrected = grad + corrected_factor * (grad - last_grad)
         corrected = ops.div(corrected, corrected_divisor)
         exp_avg = ops.lerp(exp_avg, corrected, one_minus_first)
-        new_m = exp_avg
         exp_avg_sq = second * exp_avg_sq + one_minus_second * ops.square(corrected)
-        new_v = exp_avg_sq
-        m = new_m
-        v = new_v
         if HAS_DECAY:
             param = param * one_minus_rate_times_decay
-        denom = ops.sqrt(v + eps_root) + eps
-        param = param - rate * ops.div(param_factor * m, denom)
-        last_grad = grad
+        denom = ops.sqrt(exp_avg_sq + eps_root) + eps
+        param = param - rate * ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
         memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
-        memory.store_elements(last_grad_slot, at_param, last_grad, words, MatrixFields.last_grad, config)
+        memory.store_elements(last_grad_slot, at_param, grad, words, MatrixFields.last_grad, config)
 
 
 PARTS = {

@@ -34,14 +34,12 @@ def update_vector(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
     torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
+    torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -106,18 +104,11 @@ def update_matrix(
         torch._foreach_lerp_(momentum_buffer, grad, each.numbers(group.one_minus_momentum, momentum_buffer))
         direction = output_1
         if group.adjust_lr_fn_is_spectral_unclamped:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+            ratio = ops.sqrt(ops.div(group.shape_minus_2, group.shape_minus_1))
+        elif group.adjust_lr_fn_is_match_rms_adamw:
+            ratio = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if group.adjust_lr_fn_is_match_rms_adamw:
-                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         lr_times_ratio = group.lr * ratio
         scratch = torch._foreach_mul(direction, each.numbers(lr_times_ratio, direction))
         torch._foreach_sub_(param, scratch)
@@ -125,14 +116,12 @@ def update_matrix(
         torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
         torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)
 
 
@@ -156,14 +145,12 @@ def update_vector_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.operands(denom_divisor, denom))
     torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
 
@@ -231,18 +218,11 @@ def update_matrix_capturable(
         torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer))
         direction = output_1
         if group.adjust_lr_fn_is_spectral_unclamped:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+            ratio = ops.sqrt(ops.div(group.shape_minus_2, group.shape_minus_1))
+        elif group.adjust_lr_fn_is_match_rms_adamw:
+            ratio = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if group.adjust_lr_fn_is_match_rms_adamw:
-                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         lr_times_ratio = group.lr * ratio
         scratch = torch._foreach_mul(direction, each.operands(lr_times_ratio, direction))
         torch._foreach_sub_(param, scratch)
@@ -252,13 +232,11 @@ def update_matrix_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

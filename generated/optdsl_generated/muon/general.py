@@ -26,12 +26,10 @@ def update_vector(
     param = ops.where(group.has_weight_decay, param_2, param)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
     exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = ops.div(ops.sqrt(v), denom_divisor) + group.adamw_eps
+    denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param = param - ops.div(param_factor * m, denom)
+    param = param - ops.div(param_factor * exp_avg, denom)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -80,27 +78,18 @@ def update_matrix(
         momentum_buffer = ops.lerp(momentum_buffer, grad, group.one_minus_momentum)
         direction = output_1
         if group.adjust_lr_fn_is_spectral_unclamped:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+            ratio = ops.sqrt(ops.div(group.shape_minus_2, group.shape_minus_1))
+        elif group.adjust_lr_fn_is_match_rms_adamw:
+            ratio = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if group.adjust_lr_fn_is_match_rms_adamw:
-                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         lr_times_ratio = group.lr * ratio
         param = param - lr_times_ratio * direction
     else:
         exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
         exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = ops.div(ops.sqrt(v), denom_divisor) + group.adamw_eps
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param = param - ops.div(param_factor * m, denom)
+        param = param - ops.div(param_factor * exp_avg, denom)
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

@@ -90,10 +90,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                 exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                param = param - param_factor * m / denom;
+                real denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor * exp_avg / denom;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -236,32 +234,18 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double lr = frame->group[6];
     const double adamw_beta2 = frame->group[8];
     const double adamw_beta1 = frame->group[11];
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double ratio = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double columns = 0;
     double lr_times_ratio = 0;
     double step = 0;
     double denom_divisor = 0;
     double param_factor = 0;
     if (FLAG_is_muon) {
         if (FLAG_adjust_lr_fn_is_spectral_unclamped) {
-            shape_minus_2_2 = shape_minus_2;
-            shape_minus_1_2 = shape_minus_1;
-            ratio = op64_sqrt(shape_minus_2_2 / shape_minus_1_2);
+            ratio = op64_sqrt(shape_minus_2 / shape_minus_1);
+        } else if (FLAG_adjust_lr_fn_is_match_rms_adamw) {
+            ratio = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
         } else {
-            new_rows = shape_minus_2;
-            new_columns = shape_minus_1;
-            rows = new_rows;
-            columns = new_columns;
-            if (FLAG_adjust_lr_fn_is_match_rms_adamw) {
-                ratio = 0.2 * op64_sqrt(op64_max(rows, columns));
-            } else {
-                ratio = op64_sqrt(op64_max(1.0, rows / columns));
-            }
+            ratio = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
         }
         lr_times_ratio = lr * ratio;
         SCALARS(BUFFER_lr_times_ratio)[0] = lr_times_ratio;
@@ -321,10 +305,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real momentum_buffer = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
-                real m = 0;
-                real v = 0;
                 real denom = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -345,16 +326,13 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = output_1;
+                    direction = LOAD_HALF(FORMAT_output_1, output_1__at);
                     param = param - lr_times_ratio * direction;
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                    param = param - param_factor * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor * exp_avg / denom;
                 }
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {

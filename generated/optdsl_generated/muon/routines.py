@@ -29,7 +29,7 @@ def update_matrix(options: Options, stack: Operands) -> None:
     start = 0.0
     stop = ops.floor((options["ns_steps"] + 3.0) / 3.0)
     ns_steps = options["ns_steps"]
-    ns_coefficients = options["ns_coefficients"] == "polar_express"
+    ns_coefficients_is_polar_express = options["ns_coefficients"] == "polar_express"
     quintics = (
         (8.287212018, -23.59588652, 17.30038731),
         (4.107059112, -2.947849917, 0.5448431083),
@@ -40,119 +40,73 @@ def update_matrix(options: Options, stack: Operands) -> None:
         (1.875001481, -1.250001645, 0.3750001645),
         (1.875, -1.25, 0.375),
     )
-    ns_coefficients_2 = options["ns_coefficients"]
-    ns_bfloat16_2 = options["ns_bfloat16"]
-    start_2 = 0.0
+    ns_coefficients = options["ns_coefficients"]
     stop_2 = options["ns_steps"]
-    ns_coefficients_3 = options["ns_coefficients"] == "polar_express"
-    quintics_2 = (
-        (8.287212018, -23.59588652, 17.30038731),
-        (4.107059112, -2.947849917, 0.5448431083),
-        (3.948690853, -2.908902116, 0.5518191394),
-        (3.318419657, -2.488488024, 0.5100489401),
-        (2.30065202, -1.668903985, 0.418807312),
-        (1.891301408, -1.267995827, 0.3768040895),
-        (1.875001481, -1.250001645, 0.3750001645),
-        (1.875, -1.25, 0.375),
-    )
-    ns_coefficients_4 = options["ns_coefficients"]
     if is_muon:
-        input_1 = stack.load("<input 1>")
-        direction = input_1
-        x = direction
+        x = stack.load("<input 1>")
         if is_tall:
             x = x.mT
         if takes_gram:
             size = ops.maximum(matrices.norm(x), eps)
-            new_x = ops.div(x, size + (1.0 - ops.sign(size)))
-            new_identity = stack.eye(min_shape_minus_2_shape_minus_1)
-            x = new_x
-            identity = new_identity
+            x = ops.div(x, size + (1.0 - ops.sign(size)))
+            identity = stack.eye(min_shape_minus_2_shape_minus_1)
             if ns_bfloat16:
-                new_x = x.half()
-                new_identity = identity.half()
-                x = new_x
-                identity = new_identity
-            x_2 = x
+                x = x.half()
+                identity = identity.half()
             for run in range(int(start), int(stop)):
-                new_first = ops.maximum(0.0, 3.0 * run - 1.0)
-                new_stop = ops.minimum(ns_steps, 3.0 * run + 2.0)
-                first = new_first
-                stop_3 = new_stop
-                new_gram = matrices.product(x_2, x_2.mT, symmetric=True)
-                new_factor = identity
-                gram = new_gram
-                factor = new_factor
-                ns_coefficients_5 = ns_coefficients
-                quintics_3 = quintics
-                ns_coefficients_6 = ns_coefficients_2
-                factor_2, gram_2 = factor, gram
+                first = ops.maximum(0.0, 3.0 * run - 1.0)
+                stop_3 = ops.minimum(ns_steps, 3.0 * run + 2.0)
+                gram = matrices.product(x, x.mT, symmetric=True)
+                factor = identity
                 for round in range(int(first), int(stop_3)):
-                    ns_coefficients_is_polar_express = ns_coefficients_5
                     if ns_coefficients_is_polar_express:
-                        a = ops.entry(quintics_3, round, 0.0)
-                        b = ops.entry(quintics_3, round, 1.0)
-                        c = ops.entry(quintics_3, round, 2.0)
+                        a = ops.entry(quintics, round, 0.0)
+                        b = ops.entry(quintics, round, 1.0)
+                        c = ops.entry(quintics, round, 2.0)
                         # Rounding may leave a singular value a little above the interval.
                         margin = 1.01 if round < 7.0 else 1.0
                         a = ops.div(a, margin)
                         b = ops.div(b, ops.power(margin, 3.0))
                         c = ops.div(c, ops.power(margin, 5.0))
                     else:
-                        a = ops.entry(ns_coefficients_6, round, 0.0)
-                        b = ops.entry(ns_coefficients_6, round, 1.0)
-                        c = ops.entry(ns_coefficients_6, round, 2.0)
-                    rest = matrices.add_product(gram_2, gram_2, gram_2, beta=b, alpha=c, symmetric=True)
-                    factor_3 = (
+                        a = ops.entry(ns_coefficients, round, 0.0)
+                        b = ops.entry(ns_coefficients, round, 1.0)
+                        c = ops.entry(ns_coefficients, round, 2.0)
+                    rest = matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True)
+                    factor = (
                         a * identity + rest
                         if round == first
-                        else matrices.add_product(factor_2, factor_2, rest, beta=a, symmetric=True)
+                        else matrices.add_product(factor, factor, rest, beta=a, symmetric=True)
                     )
-                    condition = round < stop_3 - 1.0
-                    if condition:
-                        half = matrices.add_product(gram_2, gram_2, rest, beta=a, symmetric=True)
-                        gram_3 = matrices.add_product(half, rest, half, beta=a, symmetric=True)
-                    else:
-                        gram_3 = gram_2
-                    factor_2, gram_2 = factor_3, gram_3
-                factor = factor_2
-                gram = gram_2
-                x_3 = matrices.product(factor, x_2)
-                x_2 = x_3
-            x = x_2
+                    if round < stop_3 - 1.0:
+                        half = matrices.add_product(gram, gram, rest, beta=a, symmetric=True)
+                        gram = matrices.add_product(half, rest, half, beta=a, symmetric=True)
+                x = matrices.product(factor, x)
         else:
-            if ns_bfloat16_2:
+            if ns_bfloat16:
                 x = x.bfloat16()
             size = ops.maximum(matrices.norm(x), eps)
             x = ops.div(x, size + (1.0 - ops.sign(size)))
-            x_4 = x
-            for round_2 in range(int(start_2), int(stop_2)):
-                ns_coefficients_is_polar_express_2 = ns_coefficients_3
-                if ns_coefficients_is_polar_express_2:
-                    a_2 = ops.entry(quintics_2, round_2, 0.0)
-                    b_2 = ops.entry(quintics_2, round_2, 1.0)
-                    c_2 = ops.entry(quintics_2, round_2, 2.0)
+            for round in range(int(start), int(stop_2)):
+                if ns_coefficients_is_polar_express:
+                    a = ops.entry(quintics, round, 0.0)
+                    b = ops.entry(quintics, round, 1.0)
+                    c = ops.entry(quintics, round, 2.0)
                     # Rounding may leave a singular value a little above the interval.
-                    margin_2 = 1.01 if round_2 < 7.0 else 1.0
-                    a_2 = ops.div(a_2, margin_2)
-                    b_2 = ops.div(b_2, ops.power(margin_2, 3.0))
-                    c_2 = ops.div(c_2, ops.power(margin_2, 5.0))
+                    margin = 1.01 if round < 7.0 else 1.0
+                    a = ops.div(a, margin)
+                    b = ops.div(b, ops.power(margin, 3.0))
+                    c = ops.div(c, ops.power(margin, 5.0))
                 else:
-                    a_2 = ops.entry(ns_coefficients_4, round_2, 0.0)
-                    b_2 = ops.entry(ns_coefficients_4, round_2, 1.0)
-                    c_2 = ops.entry(ns_coefficients_4, round_2, 2.0)
-                gram_4 = matrices.product(x_4, x_4.mT, symmetric=True)
-                x_5 = matrices.add_product(
-                    x_4,
-                    matrices.add_product(gram_4, gram_4, gram_4, beta=b_2, alpha=c_2, symmetric=True),
-                    x_4,
-                    beta=a_2,
+                    a = ops.entry(ns_coefficients, round, 0.0)
+                    b = ops.entry(ns_coefficients, round, 1.0)
+                    c = ops.entry(ns_coefficients, round, 2.0)
+                gram = matrices.product(x, x.mT, symmetric=True)
+                x = matrices.add_product(
+                    x, matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True), x, beta=a
                 )
-                x_4 = x_5
-            x = x_4
         if is_tall:
-            transpose_x = x.mT
-            direction_part = transpose_x
+            direction_part = x.mT
         else:
             direction_part = x
         direction = stack.spread(direction_part, "element")

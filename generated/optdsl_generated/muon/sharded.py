@@ -44,18 +44,11 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     output_1 = shards.load("<output 1>")
     if group.is_muon:
         if group.adjust_lr_fn_is_spectral_unclamped:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+            ratio = ops.sqrt(ops.div(group.shape_minus_2, group.shape_minus_1))
+        elif group.adjust_lr_fn_is_match_rms_adamw:
+            ratio = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if group.adjust_lr_fn_is_match_rms_adamw:
-                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         lr_times_ratio = group.lr * ratio
     else:
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
@@ -77,12 +70,10 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return {
         "param": param,

@@ -28,12 +28,10 @@ def update_vector(
         param.mul_(group.decay)
     exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
     exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+    denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
+    param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -84,29 +82,20 @@ def update_matrix(
         momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
         direction = output_1
         if group.adjust_lr_fn_is_spectral_unclamped:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+            ratio = ops.sqrt(ops.div(group.shape_minus_2, group.shape_minus_1))
+        elif group.adjust_lr_fn_is_match_rms_adamw:
+            ratio = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if group.adjust_lr_fn_is_match_rms_adamw:
-                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         lr_times_ratio = group.lr * ratio
         param.add_(direction, alpha=ops.fit(-lr_times_ratio, like))
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)
 
 
@@ -123,12 +112,10 @@ def update_vector_capturable(
         param.mul_(group.decay)
     exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
     exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+    denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
+    param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -181,27 +168,18 @@ def update_matrix_capturable(
         momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
         direction = output_1
         if group.adjust_lr_fn_is_spectral_unclamped:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+            ratio = ops.sqrt(ops.div(group.shape_minus_2, group.shape_minus_1))
+        elif group.adjust_lr_fn_is_match_rms_adamw:
+            ratio = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if group.adjust_lr_fn_is_match_rms_adamw:
-                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         lr_times_ratio = group.lr * ratio
         param.sub_(direction.mul(lr_times_ratio))
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

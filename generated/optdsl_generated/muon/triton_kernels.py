@@ -137,10 +137,8 @@ def vector_element_0(
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
         exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-        param = param - ops.div(param_factor * m, denom)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+        param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -235,15 +233,10 @@ def matrix_tensor_0(
     if IS_MUON:
         if ADJUST_LR_FN_IS_SPECTRAL_UNCLAMPED:
             ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
+        elif ADJUST_LR_FN_IS_MATCH_RMS_ADAMW:
+            ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            new_rows = shape_minus_2
-            new_columns = shape_minus_1
-            rows = new_rows
-            columns = new_columns
-            if ADJUST_LR_FN_IS_MATCH_RMS_ADAMW:
-                ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
-            else:
-                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
         lr_times_ratio = lr * ratio
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
@@ -303,7 +296,7 @@ def matrix_element_0(
         grad = stored_grad
         if IS_MUON:
             momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, MatrixFields.momentum_buffer, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
@@ -316,15 +309,12 @@ def matrix_element_0(
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            direction = output_1
             param = param - lr_times_ratio * direction
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

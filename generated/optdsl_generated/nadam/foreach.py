@@ -36,12 +36,8 @@ def update_any(
     elif group.has_weight_decay_2:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     mu = group.beta1 * (1.0 - 0.5 * ops.power(0.96, step * group.momentum_decay))
     count = step + 1.0
     mu_next = group.beta1 * (1.0 - 0.5 * ops.power(0.96, count * group.momentum_decay))
@@ -50,11 +46,11 @@ def update_any(
     average_size = ops.div(group.lr * mu_next, 1.0 - mu_product * mu_next)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.numbers(sqrt_one_minus_beta2_to_step, denom))
     torch._foreach_add_(denom, each.numbers(group.eps, denom))
     torch._foreach_addcdiv_(param, grad, denom, value=each.numbers(-grad_size, param))
-    torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-average_size, param))
+    torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-average_size, param))
     return (param, mu_product, exp_avg, exp_avg_sq)
 
 
@@ -79,14 +75,10 @@ def update_any_capturable(
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    new_m = exp_avg
     torch._foreach_mul_(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     mu = group.beta1 * (1.0 - 0.5 * ops.power(0.96, step * group.momentum_decay))
     count = step + 1.0
     mu_next = group.beta1 * (1.0 - 0.5 * ops.power(0.96, count * group.momentum_decay))
@@ -95,11 +87,11 @@ def update_any_capturable(
     average_size = ops.div(group.lr * mu_next, 1.0 - mu_product * mu_next)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.operands(sqrt_one_minus_beta2_to_step, denom))
     torch._foreach_add_(denom, each.operands(group.eps, denom))
     scratch = torch._foreach_mul(grad, each.operands(grad_size, grad))
     torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
-    scratch = torch._foreach_mul(m, each.operands(average_size, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(average_size, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, mu_product, exp_avg, exp_avg_sq)

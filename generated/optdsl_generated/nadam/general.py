@@ -29,11 +29,7 @@ def update_any(
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
-    new_m = exp_avg
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     mu = group.beta1 * (1.0 - 0.5 * ops.power(0.96, step * group.momentum_decay))
     count = step + 1.0
     mu_next = group.beta1 * (1.0 - 0.5 * ops.power(0.96, count * group.momentum_decay))
@@ -42,7 +38,7 @@ def update_any(
     average_size = ops.div(group.lr * mu_next, 1.0 - mu_product * mu_next)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denom = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + group.eps
+    denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + group.eps
     param = param - ops.div(grad_size * grad, denom)
-    param = param - ops.div(average_size * m, denom)
+    param = param - ops.div(average_size * exp_avg, denom)
     return (param, mu_product, exp_avg, exp_avg_sq)

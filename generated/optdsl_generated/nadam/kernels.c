@@ -105,15 +105,11 @@ static void each_element(const Frame *frame, int64_t job_number)
                     grad = grad + weight_decay * param;
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                real new_m = exp_avg;
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real new_v = exp_avg_sq;
-                real m = new_m;
-                real v = new_v;
                 /* The root comes first: v over a small correction can overflow. */
-                real denom = op_sqrt(v) / sqrt_one_minus_beta2_to_step + eps;
+                real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 param = param - grad_size * grad / denom;
-                param = param - average_size * m / denom;
+                param = param - average_size * exp_avg / denom;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));

@@ -43,7 +43,6 @@ def any_group(options: model.Options) -> AnyGroup:
     decoupled_weight_decay = options["decoupled_weight_decay"]
     has_weight_decay = options["weight_decay"] != 0.0
     decay = 1.0 - options["lr"] * options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
     one_minus_beta1 = 1.0 - options["beta1"]
     beta2 = options["beta2"]
@@ -57,7 +56,7 @@ def any_group(options: model.Options) -> AnyGroup:
         maximize,
         decoupled_weight_decay,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         unscale,
         decay,
         weight_decay,

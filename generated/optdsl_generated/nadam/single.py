@@ -30,11 +30,7 @@ def update_any(
     elif group.has_weight_decay_2:
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    new_m = exp_avg
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     mu = group.beta1 * (1.0 - 0.5 * ops.power(0.96, step * group.momentum_decay))
     count = step + 1.0
     mu_next = group.beta1 * (1.0 - 0.5 * ops.power(0.96, count * group.momentum_decay))
@@ -43,9 +39,9 @@ def update_any(
     average_size = ops.div(group.lr * mu_next, 1.0 - mu_product * mu_next)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denom = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denom = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     param.addcdiv_(grad, denom, value=ops.fit(-grad_size, like))
-    param.addcdiv_(m, denom, value=ops.fit(-average_size, like))
+    param.addcdiv_(exp_avg, denom, value=ops.fit(-average_size, like))
     return (param, mu_product, exp_avg, exp_avg_sq)
 
 
@@ -64,11 +60,7 @@ def update_any_capturable(
     elif group.has_weight_decay_2:
         grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
-    new_m = exp_avg
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    new_v = exp_avg_sq
-    m = new_m
-    v = new_v
     mu = group.beta1 * (1.0 - 0.5 * ops.power(0.96, step * group.momentum_decay))
     count = step + 1.0
     mu_next = group.beta1 * (1.0 - 0.5 * ops.power(0.96, count * group.momentum_decay))
@@ -77,7 +69,7 @@ def update_any_capturable(
     average_size = ops.div(group.lr * mu_next, 1.0 - mu_product * mu_next)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     # The root comes first: v over a small correction can overflow.
-    denom = v.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
+    denom = exp_avg_sq.sqrt().div_(sqrt_one_minus_beta2_to_step).add_(group.eps)
     param.addcdiv_(grad.mul(grad_size), denom, value=-1.0)
-    param.addcdiv_(m.mul(average_size), denom, value=-1.0)
+    param.addcdiv_(exp_avg.mul(average_size), denom, value=-1.0)
     return (param, mu_product, exp_avg, exp_avg_sq)

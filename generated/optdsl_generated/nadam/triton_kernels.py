@@ -116,15 +116,11 @@ def any_element_0(
         elif HAS_WEIGHT_DECAY_2:
             grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
-        new_m = exp_avg
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        new_v = exp_avg_sq
-        m = new_m
-        v = new_v
         # The root comes first: v over a small correction can overflow.
-        denom = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
+        denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(grad_size * grad, denom)
-        param = param - ops.div(average_size * m, denom)
+        param = param - ops.div(average_size * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

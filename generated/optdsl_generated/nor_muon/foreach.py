@@ -34,14 +34,12 @@ def update_vector(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
     torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
+    torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -86,7 +84,7 @@ def update_matrix_before(
         momentum_buffer,
         exp_avg,
         exp_avg_sq,
-        each.apply(torch.clone, param_2) if group.is_muon else None,
+        param_2 if group.is_muon else None,
         direction if group.is_muon else None,
         output_1,
     )
@@ -125,15 +123,13 @@ def update_matrix(
         torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
         torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
-    return (each.apply(torch.clone, param), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
+    return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
 
 
 def update_matrix_viewed_before(
@@ -210,8 +206,7 @@ def update_matrix_viewed(
         torch._foreach_lerp_(momentum_buffer, grad, each.numbers(group.one_minus_momentum, momentum_buffer))
         direction = output_1
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
-        columns = group.columns
-        scratch = torch._foreach_div(row_sum_square_direction, each.numbers(columns, row_sum_square_direction))
+        scratch = torch._foreach_div(row_sum_square_direction, each.numbers(group.columns, row_sum_square_direction))
         torch._foreach_lerp_(
             second_momentum_buffer, scratch, each.numbers(group.one_minus_beta2, second_momentum_buffer)
         )
@@ -219,46 +214,34 @@ def update_matrix_viewed(
         torch._foreach_add_(even_divisor, each.numbers(group.eps, even_divisor))
         even = torch._foreach_div(direction, even_divisor)
         if group.update_scale_is_match_rms:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            length = 0.2 * ops.sqrt(shape_minus_2 * shape_minus_1)
-            length = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
+            length = 0.2 * ops.sqrt(group.shape_minus_2 * group.shape_minus_1)
+            param_factor = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
             if group.use_adjusted_lr:
-                length_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-                length_factor = length_part
+                length_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-                length_factor = sqrt_max_one_rows_over_columns
+                length_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
             torch._foreach_sqrt_(row_sum_square_direction)
-            length_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
-            torch._foreach_sqrt_(length_column_sum)
-            torch._foreach_mul_(length_column_sum, each.numbers(length_factor, length_column_sum))
-            length = length_column_sum
+            param_factor = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            torch._foreach_sqrt_(param_factor)
+            torch._foreach_mul_(param_factor, each.numbers(length_factor, param_factor))
         row_sum_square_even = each.sum_of_squares(even, axis=-1)
         torch._foreach_sqrt_(row_sum_square_even)
         param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
         torch._foreach_sqrt_(param_column_sum)
         torch._foreach_add_(param_column_sum, each.numbers(group.eps, param_column_sum))
-        torch._foreach_div_(length, param_column_sum)
-        param_factor = length
+        torch._foreach_div_(param_factor, param_column_sum)
         torch._foreach_addcmul_(param, even, param_factor, value=each.numbers(-group.lr, param))
     else:
         torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.adamw_beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
         torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        torch._foreach_addcdiv_(param, m, denom, value=each.numbers(-param_factor, param))
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)
 
 
@@ -282,14 +265,12 @@ def update_vector_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = torch._foreach_sqrt(v)
+    denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.operands(denom_divisor, denom))
     torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
     torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
 
@@ -336,7 +317,7 @@ def update_matrix_before_capturable(
         momentum_buffer,
         exp_avg,
         exp_avg_sq,
-        each.apply(torch.clone, param_2) if group.is_muon else None,
+        param_2 if group.is_muon else None,
         direction if group.is_muon else None,
         output_1,
     )
@@ -378,16 +359,14 @@ def update_matrix_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
-    return (each.apply(torch.clone, param), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+    return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
 
 
 def update_matrix_viewed_before_capturable(
@@ -466,8 +445,7 @@ def update_matrix_viewed_capturable(
         torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer))
         direction = output_1
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
-        columns = group.columns
-        scratch = torch._foreach_div(row_sum_square_direction, each.operands(columns, row_sum_square_direction))
+        scratch = torch._foreach_div(row_sum_square_direction, each.operands(group.columns, row_sum_square_direction))
         torch._foreach_lerp_(
             second_momentum_buffer, scratch, each.operands(group.one_minus_beta2, second_momentum_buffer)
         )
@@ -475,33 +453,23 @@ def update_matrix_viewed_capturable(
         torch._foreach_add_(even_divisor, each.operands(group.eps, even_divisor))
         even = torch._foreach_div(direction, even_divisor)
         if group.update_scale_is_match_rms:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            length = 0.2 * ops.sqrt(shape_minus_2 * shape_minus_1)
-            length = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
+            length = 0.2 * ops.sqrt(group.shape_minus_2 * group.shape_minus_1)
+            param_factor = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
             if group.use_adjusted_lr:
-                length_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-                length_factor = length_part
+                length_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-                length_factor = sqrt_max_one_rows_over_columns
+                length_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
             torch._foreach_sqrt_(row_sum_square_direction)
-            length_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
-            torch._foreach_sqrt_(length_column_sum)
-            torch._foreach_mul_(length_column_sum, each.operands(length_factor, length_column_sum))
-            length = length_column_sum
+            param_factor = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            torch._foreach_sqrt_(param_factor)
+            torch._foreach_mul_(param_factor, each.operands(length_factor, param_factor))
         row_sum_square_even = each.sum_of_squares(even, axis=-1)
         torch._foreach_sqrt_(row_sum_square_even)
         param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
         torch._foreach_sqrt_(param_column_sum)
         torch._foreach_add_(param_column_sum, each.operands(group.eps, param_column_sum))
-        torch._foreach_div_(length, param_column_sum)
-        param_factor = length
+        torch._foreach_div_(param_factor, param_column_sum)
         torch._foreach_mul_(even, param_factor)
         torch._foreach_mul_(even, each.operands(group.lr, even))
         torch._foreach_sub_(param, even)
@@ -511,13 +479,11 @@ def update_matrix_viewed_capturable(
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

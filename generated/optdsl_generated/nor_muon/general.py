@@ -26,12 +26,10 @@ def update_vector(
     param = ops.where(group.has_weight_decay, param_2, param)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
     exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = ops.div(ops.sqrt(v), denom_divisor) + group.adamw_eps
+    denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param = param - ops.div(param_factor * m, denom)
+    param = param - ops.div(param_factor * exp_avg, denom)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -94,12 +92,10 @@ def update_matrix(
     else:
         exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
         exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = ops.div(ops.sqrt(v), denom_divisor) + group.adamw_eps
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param = param - ops.div(param_factor * m, denom)
+        param = param - ops.div(param_factor * exp_avg, denom)
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
 
 
@@ -159,28 +155,19 @@ def update_matrix_viewed(
         momentum_buffer = ops.lerp(momentum_buffer, grad, group.one_minus_momentum)
         direction = output_1
         row_sum_square_direction = ops.square(direction).sum(-1, keepdim=True)
-        columns = group.columns
         second_momentum_buffer = ops.lerp(
-            second_momentum_buffer, ops.div(row_sum_square_direction, columns), group.one_minus_beta2
+            second_momentum_buffer, ops.div(row_sum_square_direction, group.columns), group.one_minus_beta2
         )
         even_divisor = ops.sqrt(second_momentum_buffer) + group.eps
         even = ops.div(direction, even_divisor)
         if group.update_scale_is_match_rms:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            length = 0.2 * ops.sqrt(shape_minus_2 * shape_minus_1)
+            length = 0.2 * ops.sqrt(group.shape_minus_2 * group.shape_minus_1)
             length = ops.spread(length, like, "matrix")
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
             if group.use_adjusted_lr:
-                length_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-                length_factor = length_part
+                length_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-                length_factor = sqrt_max_one_rows_over_columns
+                length_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
             length_column_sum = ops.square(ops.sqrt(row_sum_square_direction)).sum(-2, keepdim=True)
             length = length_factor * ops.sqrt(length_column_sum)
         row_sum_square_even = ops.square(even).sum(-1, keepdim=True)
@@ -190,10 +177,8 @@ def update_matrix_viewed(
     else:
         exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
         exp_avg_sq = group.adamw_beta2 * exp_avg_sq + group.one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = ops.div(ops.sqrt(v), denom_divisor) + group.adamw_eps
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param = param - ops.div(param_factor * m, denom)
+        param = param - ops.div(param_factor * exp_avg, denom)
     return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

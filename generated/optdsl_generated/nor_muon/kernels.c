@@ -90,10 +90,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                 exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                param = param - param_factor * m / denom;
+                real denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor * exp_avg / denom;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -307,9 +305,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real momentum_buffer = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
-                real m = 0;
-                real v = 0;
                 real denom = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -330,15 +325,12 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    param = output_1;
+                    param = LOAD_HALF(FORMAT_output_1, output_1__at);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                    param = param - param_factor * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor * exp_avg / denom;
                 }
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -736,38 +728,21 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta2 = frame->group[11];
     const double lr = frame->group[9];
     const double adamw_beta1 = frame->group[14];
-    double columns_2 = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double length = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double length_part = 0;
     double length_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double step = 0;
     double denom_divisor = 0;
     double param_factor = 0;
     if (FLAG_is_muon) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         if (FLAG_update_scale_is_match_rms) {
-            shape_minus_2_2 = shape_minus_2;
-            shape_minus_1_2 = shape_minus_1;
-            length = 0.2 * op64_sqrt(shape_minus_2_2 * shape_minus_1_2);
+            length = 0.2 * op64_sqrt(shape_minus_2 * shape_minus_1);
             SCALARS(BUFFER_length)[0] = length;
         } else {
-            new_rows = shape_minus_2;
-            new_columns = shape_minus_1;
-            rows = new_rows;
-            columns_2 = new_columns;
             if (FLAG_use_adjusted_lr) {
-                length_part = 0.2 * op64_sqrt(op64_max(rows, columns_2));
-                length_factor = length_part;
+                length_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
             } else {
-                sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns_2));
-                length_factor = sqrt_max_one_rows_over_columns;
+                length_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
             }
             SCALARS(BUFFER_length_factor)[0] = length_factor;
         }
@@ -793,11 +768,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd reduction(+ : row_sum_square_direction)
             for (int i = from; i < to; i++) {
-                real output_1 = 0;
                 real direction = 0;
                 if (FLAG_is_muon) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
                 }
             }
@@ -858,13 +831,11 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma omp simd reduction(+ : row_sum_square_even)
             for (int i = from; i < to; i++) {
                 real even_divisor = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 if (FLAG_is_muon) {
                     even_divisor = even_divisor_at[WIDE ? 0 : i];
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     even = direction / even_divisor;
                     if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
                 }
@@ -993,11 +964,8 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real momentum_buffer = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
-                real m = 0;
-                real v = 0;
                 real denom = 0;
                 if (FLAG_is_muon) {
                     even_divisor = even_divisor_at[WIDE ? 0 : i];
@@ -1022,17 +990,14 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     even = direction / even_divisor;
                     param = param - lr * (even * param_factor);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -1118,38 +1083,21 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta2 = frame->group[11];
     const double lr = frame->group[9];
     const double adamw_beta1 = frame->group[14];
-    double columns_2 = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double length = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double length_part = 0;
     double length_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double step = 0;
     double denom_divisor = 0;
     double param_factor = 0;
     if (FLAG_is_muon) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         if (FLAG_update_scale_is_match_rms) {
-            shape_minus_2_2 = shape_minus_2;
-            shape_minus_1_2 = shape_minus_1;
-            length = 0.2 * op64_sqrt(shape_minus_2_2 * shape_minus_1_2);
+            length = 0.2 * op64_sqrt(shape_minus_2 * shape_minus_1);
             SCALARS(BUFFER_length)[0] = length;
         } else {
-            new_rows = shape_minus_2;
-            new_columns = shape_minus_1;
-            rows = new_rows;
-            columns_2 = new_columns;
             if (FLAG_use_adjusted_lr) {
-                length_part = 0.2 * op64_sqrt(op64_max(rows, columns_2));
-                length_factor = length_part;
+                length_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
             } else {
-                sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns_2));
-                length_factor = sqrt_max_one_rows_over_columns;
+                length_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
             }
             SCALARS(BUFFER_length_factor)[0] = length_factor;
         }
@@ -1176,11 +1124,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
-                real output_1 = 0;
                 real direction = 0;
                 if (FLAG_is_muon) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
                 }
             }
@@ -1243,13 +1189,11 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma omp simd
             for (int i = from; i < to; i++) {
                 real even_divisor = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 if (FLAG_is_muon) {
                     even_divisor = even_divisor_at[i];
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     even = direction / even_divisor;
                     row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
                 }
@@ -1379,11 +1323,8 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real momentum_buffer = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
-                real m = 0;
-                real v = 0;
                 real denom = 0;
                 if (FLAG_is_muon) {
                     even_divisor = even_divisor_at[i];
@@ -1408,17 +1349,14 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     even = direction / even_divisor;
                     param = param - lr * (even * param_factor);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -1504,38 +1442,21 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta2 = frame->group[11];
     const double lr = frame->group[9];
     const double adamw_beta1 = frame->group[14];
-    double columns_2 = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double length = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double length_part = 0;
     double length_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double step = 0;
     double denom_divisor = 0;
     double param_factor = 0;
     if (FLAG_is_muon) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         if (FLAG_update_scale_is_match_rms) {
-            shape_minus_2_2 = shape_minus_2;
-            shape_minus_1_2 = shape_minus_1;
-            length = 0.2 * op64_sqrt(shape_minus_2_2 * shape_minus_1_2);
+            length = 0.2 * op64_sqrt(shape_minus_2 * shape_minus_1);
             SCALARS(BUFFER_length)[0] = length;
         } else {
-            new_rows = shape_minus_2;
-            new_columns = shape_minus_1;
-            rows = new_rows;
-            columns_2 = new_columns;
             if (FLAG_use_adjusted_lr) {
-                length_part = 0.2 * op64_sqrt(op64_max(rows, columns_2));
-                length_factor = length_part;
+                length_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
             } else {
-                sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns_2));
-                length_factor = sqrt_max_one_rows_over_columns;
+                length_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
             }
             SCALARS(BUFFER_length_factor)[0] = length_factor;
         }
@@ -1561,11 +1482,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd reduction(+ : row_sum_square_direction)
             for (int i = from; i < to; i++) {
-                real output_1 = 0;
                 real direction = 0;
                 if (FLAG_is_muon) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
                 }
             }
@@ -1626,13 +1545,11 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma omp simd reduction(+ : row_sum_square_even)
             for (int i = from; i < to; i++) {
                 real even_divisor = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
                 if (FLAG_is_muon) {
                     even_divisor = even_divisor_at[WIDE ? 0 : i];
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     even = direction / even_divisor;
                     if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
                 }
@@ -1761,11 +1678,8 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real momentum_buffer = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real direction = 0;
                 real even = 0;
-                real m = 0;
-                real v = 0;
                 real denom = 0;
                 if (FLAG_is_muon) {
                     even_divisor = even_divisor_at[WIDE ? 0 : i];
@@ -1790,17 +1704,14 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_is_muon) {
                     momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = output_1;
+                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
                     even = direction / even_divisor;
                     param = param - lr * (even * param_factor);
                 } else {
                     exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                     exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    m = exp_avg;
-                    v = exp_avg_sq;
-                    denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                    param = param - param_factor_2 * m / denom;
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
                 }
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 if (FLAG_is_muon) {
@@ -1879,38 +1790,21 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double adamw_beta2 = frame->group[11];
     const double lr = frame->group[9];
     const double adamw_beta1 = frame->group[14];
-    double columns_2 = 0;
-    double shape_minus_2_2 = 0;
-    double shape_minus_1_2 = 0;
     double length = 0;
-    double new_rows = 0;
-    double new_columns = 0;
-    double rows = 0;
-    double length_part = 0;
     double length_factor = 0;
-    double sqrt_max_one_rows_over_columns = 0;
     double step = 0;
     double denom_divisor = 0;
     double param_factor = 0;
     if (FLAG_is_muon) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         if (FLAG_update_scale_is_match_rms) {
-            shape_minus_2_2 = shape_minus_2;
-            shape_minus_1_2 = shape_minus_1;
-            length = 0.2 * op64_sqrt(shape_minus_2_2 * shape_minus_1_2);
+            length = 0.2 * op64_sqrt(shape_minus_2 * shape_minus_1);
             SCALARS(BUFFER_length)[0] = length;
         } else {
-            new_rows = shape_minus_2;
-            new_columns = shape_minus_1;
-            rows = new_rows;
-            columns_2 = new_columns;
             if (FLAG_use_adjusted_lr) {
-                length_part = 0.2 * op64_sqrt(op64_max(rows, columns_2));
-                length_factor = length_part;
+                length_factor = 0.2 * op64_sqrt(op64_max(shape_minus_2, shape_minus_1));
             } else {
-                sqrt_max_one_rows_over_columns = op64_sqrt(op64_max(1.0, rows / columns_2));
-                length_factor = sqrt_max_one_rows_over_columns;
+                length_factor = op64_sqrt(op64_max(1.0, shape_minus_2 / shape_minus_1));
             }
             SCALARS(BUFFER_length_factor)[0] = length_factor;
         }
@@ -1966,7 +1860,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
             keyed += GOLDEN;
             if (STOCHASTIC_CODES) words[i] = word;
-            real output_1 = 0;
             real direction = 0;
             real row_sum_square_direction = 0;
             real second_momentum_buffer = 0;
@@ -1980,12 +1873,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             real momentum_buffer = 0;
             real exp_avg = 0;
             real exp_avg_sq = 0;
-            real m = 0;
-            real v = 0;
             real denom = 0;
             if (FLAG_is_muon) {
-                output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                direction = output_1;
+                direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 row_sum_square_direction = op_square(direction);
                 second_momentum_buffer = second_momentum_buffer_at[i];
                 second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
@@ -2027,10 +1917,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             } else {
                 exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                 exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                m = exp_avg;
-                v = exp_avg_sq;
-                denom = op_sqrt(v) / denom_divisor + adamw_eps;
-                param = param - param_factor_2 * m / denom;
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor_2 * exp_avg / denom;
             }
             param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
             if (FLAG_is_muon) {

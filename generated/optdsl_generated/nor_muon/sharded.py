@@ -37,10 +37,7 @@ def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> S
             direction = torch._foreach_lerp(grad, momentum_buffer_2, each.operands(group.momentum, grad))
         else:
             direction = momentum_buffer_2
-    return {
-        "<input 1>": each.apply(torch.clone, param_2) if group.is_muon else None,
-        "<input 2>": direction if group.is_muon else None,
-    }
+    return {"<input 1>": param_2 if group.is_muon else None, "<input 2>": direction if group.is_muon else None}
 
 
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
@@ -68,15 +65,13 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return {
-        "param": each.apply(torch.clone, param),
+        "param": param,
         "momentum_buffer": momentum_buffer if group.is_muon else None,
         "exp_avg": exp_avg if not group.is_muon else None,
         "exp_avg_sq": exp_avg_sq if not group.is_muon else None,
@@ -104,28 +99,18 @@ def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards:
 def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
     output_1 = shards.load("<output 1>")
     if group.is_muon:
-        columns = group.columns
         if group.update_scale_is_match_rms:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            length = 0.2 * ops.sqrt(shape_minus_2 * shape_minus_1)
+            length = 0.2 * ops.sqrt(group.shape_minus_2 * group.shape_minus_1)
+        elif group.use_adjusted_lr:
+            length_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns_2 = new_columns
-            if group.use_adjusted_lr:
-                length_part = 0.2 * ops.sqrt(ops.maximum(rows, columns_2))
-                length_factor = length_part
-            else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
-                length_factor = sqrt_max_one_rows_over_columns
+            length_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
         direction = output_1
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
     else:
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    shards.kept["columns"] = columns if group.is_muon else None
+    shards.kept["columns"] = group.columns if group.is_muon else None
     shards.kept["length"] = length if group.is_muon and group.update_scale_is_match_rms else None
     shards.kept["length_factor"] = length_factor if group.is_muon and not group.update_scale_is_match_rms else None
     shards.kept["denom_divisor"] = denom_divisor if not group.is_muon else None
@@ -214,12 +199,10 @@ def matrix_viewed_round_3(group: MatrixViewedGroup, step: Tensor, shards: Shards
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(group.one_minus_adamw_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = torch._foreach_sqrt(v)
+        denom = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denom, each.operands(denom_divisor, denom))
         torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
-        scratch = torch._foreach_mul(m, each.operands(param_factor, m))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return {
         "param": param,

@@ -28,12 +28,10 @@ def update_vector(
         param.mul_(group.decay)
     exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
     exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+    denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
+    param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -69,7 +67,7 @@ def update_matrix_before(
         momentum_buffer,
         exp_avg,
         exp_avg_sq,
-        param_2.clone() if group.is_muon else None,
+        param_2 if group.is_muon else None,
         direction if group.is_muon else None,
         output_1,
     )
@@ -100,13 +98,11 @@ def update_matrix(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
-    return (param.clone(), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
+    return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
 
 
 def update_matrix_viewed_before(
@@ -166,26 +162,17 @@ def update_matrix_viewed(
         momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
         direction = output_1
         row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
-        columns = group.columns
-        second_momentum_buffer.lerp_(row_sum_square_direction.div(columns), ops.fit(group.one_minus_beta2, like))
+        second_momentum_buffer.lerp_(row_sum_square_direction.div(group.columns), ops.fit(group.one_minus_beta2, like))
         even_divisor = second_momentum_buffer.sqrt().add_(group.eps)
         even = direction.div(even_divisor)
         if group.update_scale_is_match_rms:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            length = 0.2 * ops.sqrt(shape_minus_2 * shape_minus_1)
+            length = 0.2 * ops.sqrt(group.shape_minus_2 * group.shape_minus_1)
             length = ops.spread(length, like, "matrix")
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
             if group.use_adjusted_lr:
-                length_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-                length_factor = length_part
+                length_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-                length_factor = sqrt_max_one_rows_over_columns
+                length_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
             length_column_sum = ops.sum_of_squares(row_sum_square_direction.sqrt_(), axis=-2)
             length = length_column_sum.sqrt_().mul_(length_factor)
         row_sum_square_even = ops.sum_of_squares(even, axis=-1)
@@ -195,12 +182,10 @@ def update_matrix_viewed(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_adamw_beta2, like))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m, denom, value=ops.fit(-param_factor, like))
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)
 
 
@@ -217,12 +202,10 @@ def update_vector_capturable(
         param.mul_(group.decay)
     exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
     exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-    denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+    denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
     param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-    param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
+    param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -259,7 +242,7 @@ def update_matrix_before_capturable(
         momentum_buffer,
         exp_avg,
         exp_avg_sq,
-        param_2.clone() if group.is_muon else None,
+        param_2 if group.is_muon else None,
         direction if group.is_muon else None,
         output_1,
     )
@@ -291,13 +274,11 @@ def update_matrix_capturable(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
-    return (param.clone(), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
+    return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
 
 
 def update_matrix_viewed_before_capturable(
@@ -359,26 +340,17 @@ def update_matrix_viewed_capturable(
         momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
         direction = output_1
         row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
-        columns = group.columns
-        second_momentum_buffer.lerp_(row_sum_square_direction.div(columns), ops.fit(group.one_minus_beta2, like))
+        second_momentum_buffer.lerp_(row_sum_square_direction.div(group.columns), ops.fit(group.one_minus_beta2, like))
         even_divisor = second_momentum_buffer.sqrt().add_(group.eps)
         even = direction.div(even_divisor)
         if group.update_scale_is_match_rms:
-            shape_minus_2 = group.shape_minus_2
-            shape_minus_1 = group.shape_minus_1
-            length = 0.2 * ops.sqrt(shape_minus_2 * shape_minus_1)
+            length = 0.2 * ops.sqrt(group.shape_minus_2 * group.shape_minus_1)
             length = ops.spread(length, like, "matrix")
         else:
-            new_rows = group.shape_minus_2
-            new_columns = group.shape_minus_1
-            rows = new_rows
-            columns = new_columns
             if group.use_adjusted_lr:
-                length_part = 0.2 * ops.sqrt(ops.maximum(rows, columns))
-                length_factor = length_part
+                length_factor = 0.2 * ops.sqrt(ops.maximum(group.shape_minus_2, group.shape_minus_1))
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
-                length_factor = sqrt_max_one_rows_over_columns
+                length_factor = ops.sqrt(ops.maximum(1.0, ops.div(group.shape_minus_2, group.shape_minus_1)))
             length_column_sum = ops.sum_of_squares(row_sum_square_direction.sqrt_(), axis=-2)
             length = length_column_sum.sqrt_().mul_(length_factor)
         row_sum_square_even = ops.sum_of_squares(even, axis=-1)
@@ -388,10 +360,8 @@ def update_matrix_viewed_capturable(
     else:
         exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
         exp_avg_sq.mul_(group.adamw_beta2).add_(grad.square().mul_(group.one_minus_adamw_beta2))
-        m = exp_avg
-        v = exp_avg_sq
         denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
-        denom = v.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
-        param.addcdiv_(m.mul(param_factor), denom, value=-1.0)
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

@@ -251,10 +251,8 @@ def vector_element_0(
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
         exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-        param = param - ops.div(param_factor * m, denom)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+        param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -398,7 +396,7 @@ def matrix_element_0(
         grad = stored_grad
         if IS_MUON:
             momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, MatrixFields.momentum_buffer, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            param_2 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
@@ -411,14 +409,12 @@ def matrix_element_0(
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            param = output_1
+            param = param_2
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -644,17 +640,10 @@ def matrix_viewed_tensor_0(
     if IS_MUON:
         if UPDATE_SCALE_IS_MATCH_RMS:
             length = ops.constant(0.2, tl.float64) * ops.sqrt(shape_minus_2 * shape_minus_1)
+        elif USE_ADJUSTED_LR:
+            length_factor = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            new_rows = shape_minus_2
-            new_columns = shape_minus_1
-            rows = new_rows
-            columns_2 = new_columns
-            if USE_ADJUSTED_LR:
-                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
-                length_factor = length_part
-            else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
-                length_factor = sqrt_max_one_rows_over_columns
+            length_factor = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
@@ -685,10 +674,9 @@ def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, IS_M
         at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
 
         if IS_MUON:
-            direction = output_1
             reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
 
 
@@ -760,10 +748,9 @@ def matrix_viewed_element_1(table, programs, numbers, config: tl.constexpr, IS_M
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
             even_divisor = memory.load(even_divisor_buffer, at_row, config)
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
 
         if IS_MUON:
-            direction = output_1
             even = ops.div(direction, even_divisor)
             reductions.write(row_sum_square_even_out, "sum", "row", tile, ops.square(even), at_element)
 
@@ -898,7 +885,7 @@ def matrix_viewed_element_3(
             momentum_buffer = memory.load_elements(
                 momentum_buffer_slot, at_param, MatrixViewedFields.momentum_buffer, config
             )
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
@@ -911,16 +898,13 @@ def matrix_viewed_element_3(
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            direction = output_1
             even = ops.div(direction, even_divisor)
             param = param - lr * (even * param_factor)
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -959,17 +943,10 @@ def matrix_viewed_small_tensor_0(
     if IS_MUON:
         if UPDATE_SCALE_IS_MATCH_RMS:
             length = ops.constant(0.2, tl.float64) * ops.sqrt(shape_minus_2 * shape_minus_1)
+        elif USE_ADJUSTED_LR:
+            length_factor = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            new_rows = shape_minus_2
-            new_columns = shape_minus_1
-            rows = new_rows
-            columns_2 = new_columns
-            if USE_ADJUSTED_LR:
-                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
-                length_factor = length_part
-            else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
-                length_factor = sqrt_max_one_rows_over_columns
+            length_factor = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
@@ -1046,8 +1023,7 @@ def matrix_viewed_small_matrices_0(
         second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
 
     if IS_MUON:
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
-        direction = output_1
+        direction = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
         row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
         second_momentum_buffer = ops.lerp(
             second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
@@ -1084,10 +1060,8 @@ def matrix_viewed_small_matrices_0(
     else:
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
         exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-        param = param - ops.div(param_factor * m, denom)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+        param = param - ops.div(param_factor * exp_avg, denom)
 
     words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
@@ -1128,17 +1102,10 @@ def matrix_viewed_transposed_tensor_0(
     if IS_MUON:
         if UPDATE_SCALE_IS_MATCH_RMS:
             length = ops.constant(0.2, tl.float64) * ops.sqrt(shape_minus_2 * shape_minus_1)
+        elif USE_ADJUSTED_LR:
+            length_factor = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_minus_2, shape_minus_1))
         else:
-            new_rows = shape_minus_2
-            new_columns = shape_minus_1
-            rows = new_rows
-            columns_2 = new_columns
-            if USE_ADJUSTED_LR:
-                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
-                length_factor = length_part
-            else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
-                length_factor = sqrt_max_one_rows_over_columns
+            length_factor = ops.sqrt(ops.maximum(1.0, ops.div(shape_minus_2, shape_minus_1)))
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
@@ -1170,10 +1137,9 @@ def matrix_viewed_transposed_element_0(table, programs, numbers, config: tl.cons
         at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
 
         if IS_MUON:
-            direction = output_1
             row_sum_square_direction = reductions.add(
                 "sum", row_sum_square_direction, ops.square(direction), at_element
             )
@@ -1258,10 +1224,9 @@ def matrix_viewed_transposed_element_1(table, programs, numbers, config: tl.cons
         at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
 
         if IS_MUON:
-            direction = output_1
             even = ops.div(direction, even_divisor)
             row_sum_square_even = reductions.add("sum", row_sum_square_even, ops.square(even), at_element)
 
@@ -1407,7 +1372,7 @@ def matrix_viewed_transposed_element_3(
             momentum_buffer = memory.load_elements(
                 momentum_buffer_slot, at_param, MatrixViewedTransposedFields.momentum_buffer, config
             )
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
         else:
             exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
             exp_avg_sq = memory.load_elements(
@@ -1422,16 +1387,13 @@ def matrix_viewed_transposed_element_3(
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            direction = output_1
             even = ops.div(direction, even_divisor)
             param = param - lr * (even * param_factor)
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
             exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * ops.square(grad)
-            m = exp_avg
-            v = exp_avg_sq
-            denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
-            param = param - ops.div(param_factor * m, denom)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

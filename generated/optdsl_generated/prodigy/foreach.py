@@ -44,26 +44,21 @@ def update_any(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_0
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     if group.condition:
-        dividend = high
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
@@ -78,34 +73,32 @@ def update_any(
     sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
     if group.has_lr:
         if group.has_beta1:
-            d_times_one_minus_beta1 = d * group.one_minus_beta1
+            d_times_one_minus_beta1 = group.d * group.one_minus_beta1
             torch._foreach_mul_(exp_avg, each.numbers(group.beta1, exp_avg))
             torch._foreach_add_(exp_avg, grad, alpha=each.numbers(d_times_one_minus_beta1, exp_avg))
-        d_times_d_times_one_minus_beta2 = d * d * group.one_minus_beta2
+        d_times_d_times_one_minus_beta2 = group.d * group.d * group.one_minus_beta2
         torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(d_times_d_times_one_minus_beta2, exp_avg_sq))
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
         torch._foreach_mul_(s, each.numbers(group.memory, s))
         torch._foreach_add_(s, sample, alpha=each.numbers(s_factor, s))
-    has_denominator_23 = group.has_denominator_23
-    has_denominator = has_denominator_23 != 0.0
+    has_denominator = group.has_denominator != 0.0
     if has_denominator:
-        d = group.d_28
         if group.condition_2:
-            param_factor = 1.0 - rate * group.weight_decay
+            param_factor = 1.0 - group.rate * group.weight_decay
             param = torch._foreach_mul(param, each.numbers(param_factor, param))
         if group.has_beta1:
             chosen = exp_avg
         else:
-            chosen = torch._foreach_mul(grad, each.numbers(d, grad))
-        d_times_eps = d * group.eps
+            chosen = torch._foreach_mul(grad, each.numbers(group.d_2, grad))
+        d_times_eps = group.d_2 * group.eps
         scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.numbers(d_times_eps, scratch))
-        param = torch._foreach_addcdiv(param, chosen, scratch, value=each.numbers(-rate, param))
+        param = torch._foreach_addcdiv(param, chosen, scratch, value=each.numbers(-group.rate, param))
     return (param, each.apply(torch.clone, p0), s, exp_avg_sq, exp_avg, high, low)
 
 
@@ -135,28 +128,23 @@ def update_any_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_0
     p0_is_new = step == 1.0
     p0 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
             grad = torch._foreach_add(grad, scratch)
     if group.condition:
-        dividend = high
+        scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+        dividend = torch._foreach_sub(high, scratch)
+        torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-        scratch_2 = torch._foreach_sub(dividend, scratch)
-        torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-        scratch_2 = torch._foreach_sub(dividend, scratch)
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_sub(dividend, scratch)
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -172,37 +160,35 @@ def update_any_capturable(
     sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
     if group.has_lr:
         if group.has_beta1:
-            d_times_one_minus_beta1 = d * group.one_minus_beta1
+            d_times_one_minus_beta1 = group.d * group.one_minus_beta1
             torch._foreach_mul_(exp_avg, each.operands(group.beta1, exp_avg))
             scratch = torch._foreach_mul(grad, each.operands(d_times_one_minus_beta1, grad))
             torch._foreach_add_(exp_avg, scratch)
-        d_times_d_times_one_minus_beta2 = d * d * group.one_minus_beta2
+        d_times_d_times_one_minus_beta2 = group.d * group.d * group.one_minus_beta2
         torch._foreach_mul_(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
         scratch = torch._foreach_mul(grad, grad)
         torch._foreach_mul_(scratch, each.operands(d_times_d_times_one_minus_beta2, scratch))
         torch._foreach_add_(exp_avg_sq, scratch)
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
         torch._foreach_mul_(s, each.operands(group.memory, s))
         torch._foreach_mul_(sample, each.operands(s_factor, sample))
         torch._foreach_add_(s, sample)
-    has_denominator_23 = group.has_denominator_23
-    has_denominator = has_denominator_23 != 0.0
-    d = group.d_28
+    has_denominator = group.has_denominator != 0.0
     if group.condition_2:
-        param_factor = 1.0 - rate * group.weight_decay
+        param_factor = 1.0 - group.rate * group.weight_decay
         param_2 = torch._foreach_mul(param, each.operands(param_factor, param))
     else:
         param_2 = param
     if group.has_beta1:
         chosen = exp_avg
     else:
-        chosen = torch._foreach_mul(grad, each.operands(d, grad))
-    d_times_eps = d * group.eps
-    scratch = torch._foreach_mul(chosen, each.operands(rate, chosen))
+        chosen = torch._foreach_mul(grad, each.operands(group.d_2, grad))
+    d_times_eps = group.d_2 * group.eps
+    scratch = torch._foreach_mul(chosen, each.operands(group.rate, chosen))
     scratch_2 = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_add_(scratch_2, each.operands(d_times_eps, scratch_2))
     param_2 = torch._foreach_addcdiv(param_2, scratch, scratch_2, value=-1.0)

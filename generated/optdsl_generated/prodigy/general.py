@@ -33,16 +33,13 @@ def update_any(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_0
     p0_is_new = step == 1.0
     p0 = ops.where(p0_is_new, param, p0)
-    rate = group.rate_12
     if group.not_decouple:
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay, grad_2, grad)
     if group.condition:
-        dividend = high
-        dividend = (dividend - group.slice_p * ops.floor(ops.div(dividend, group.slice_p))) * group.dividend_factor
+        dividend = (high - group.slice_p * ops.floor(ops.div(high, group.slice_p))) * group.dividend_factor
         dividend = dividend - group.slice_p * ops.floor(ops.div(dividend, group.slice_p)) + low
         x_test = dividend - group.slice_p * ops.floor(ops.div(dividend, group.slice_p)) == 0.0
         x = ops.where(x_test, grad, 0.0)
@@ -52,33 +49,33 @@ def update_any(
     # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
     # inflate d.
     sample = ops.where(sample_test, x, 0.0)
-    d_times_one_minus_beta1 = d * group.one_minus_beta1
+    d_times_one_minus_beta1 = group.d * group.one_minus_beta1
     exp_avg_2 = group.beta1 * exp_avg + d_times_one_minus_beta1 * grad
     exp_avg_2 = ops.where(group.has_beta1, exp_avg_2, exp_avg)
-    d_times_d_times_one_minus_beta2 = d * d * group.one_minus_beta2
+    d_times_d_times_one_minus_beta2 = group.d * group.d * group.one_minus_beta2
     exp_avg_sq_2 = group.beta2 * exp_avg_sq + d_times_d_times_one_minus_beta2 * ops.square(grad)
     if group.safeguard_warmup:
-        s_factor = d
+        s_factor = group.d
     else:
-        s_factor = rate
-    s_factor = ops.div(d, group.d0) * s_factor
+        s_factor = group.rate
+    s_factor = ops.div(group.d, group.d0) * s_factor
     s_2 = group.memory * s + s_factor * sample
     s = ops.where(group.has_lr, s_2, s)
     exp_avg_sq = ops.where(group.has_lr, exp_avg_sq_2, exp_avg_sq)
     exp_avg = ops.where(group.has_lr, exp_avg_2, exp_avg)
-    has_denominator_23 = group.has_denominator_23
-    has_denominator = has_denominator_23 != 0.0
-    d = ops.only_where(has_denominator, group.d_28)
-    param_factor = 1.0 - ops.only_where(has_denominator, rate) * ops.only_where(has_denominator, group.weight_decay)
+    has_denominator = group.has_denominator != 0.0
+    param_factor = (
+        1.0 - ops.only_where(has_denominator, group.rate) * ops.only_where(has_denominator, group.weight_decay)
+    )
     param_2 = ops.only_where(has_denominator, param) * param_factor
     param_2 = ops.where(group.condition_2, param_2, param)
-    chosen = d * ops.only_where(has_denominator, grad)
+    chosen = ops.only_where(has_denominator, group.d_2) * ops.only_where(has_denominator, grad)
     chosen = ops.where(group.has_beta1, exp_avg, chosen)
-    d_times_eps = d * ops.only_where(has_denominator, group.eps)
+    d_times_eps = ops.only_where(has_denominator, group.d_2) * ops.only_where(has_denominator, group.eps)
     param_2 = (
-        param_2
+        ops.only_where(has_denominator, param_2)
         - ops.div(
-            ops.only_where(has_denominator, rate) * chosen,
+            ops.only_where(has_denominator, group.rate) * ops.only_where(has_denominator, chosen),
             ops.sqrt(ops.only_where(has_denominator, exp_avg_sq)) + d_times_eps,
         )
     )

@@ -39,24 +39,22 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_0 = frame->group[1];
-    const double rate_12 = frame->group[2];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
     const double one_minus_beta1 = frame->group[6];
     const double one_minus_beta2 = frame->group[8];
     const double d0 = frame->group[10];
     const double has_denominator_23 = frame->group[12];
-    const double d_28 = frame->group[13];
+    const double d_2 = frame->group[13];
     const double weight_decay = frame->group[3];
     const double eps = frame->group[14];
     double d_times_one_minus_beta1 = 0;
     double d_times_d_times_one_minus_beta2 = 0;
     double s_factor = 0;
     double param_factor = 0;
-    double d = d_0;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
-    double rate = rate_12;
     SCALARS(BUFFER_rate)[0] = rate;
     if (FLAG_has_lr) {
         if (FLAG_has_beta1) {
@@ -73,16 +71,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         s_factor = d / d0 * s_factor;
         SCALARS(BUFFER_s_factor)[0] = s_factor;
     }
-    double has_denominator_23_2 = has_denominator_23;
-    bool has_denominator = has_denominator_23_2 != 0.0;
+    bool has_denominator = has_denominator_23 != 0.0;
     SCALARS(BUFFER_has_denominator)[0] = has_denominator;
-    d = d_28;
-    SCALARS(BUFFER_d)[0] = d;
+    SCALARS(BUFFER_d)[0] = d_2;
     if (FLAG_condition_2) {
         param_factor = 1.0 - rate * weight_decay;
         SCALARS(BUFFER_param_factor)[0] = param_factor;
     }
-    double d_times_eps = d * eps;
+    double d_times_eps = d_2 * eps;
     SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
 }
 
@@ -165,8 +161,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_condition) {
                     high = from_high(STRIDED ? indices[i] : first_index + i);
-                    dividend = high;
-                    dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                    dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                     low = from_low(STRIDED ? indices[i] : first_index + i);
                     dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                     x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;

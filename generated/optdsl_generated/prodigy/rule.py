@@ -27,8 +27,8 @@ class AnyGroup(NamedTuple):
     safeguard_warmup: bool
     condition_2: bool
     unscale: float
-    d_0: float
-    rate_12: float
+    d: float
+    rate: float
     weight_decay: float
     slice_p: float
     dividend_factor: float
@@ -38,8 +38,8 @@ class AnyGroup(NamedTuple):
     beta2: float
     d0: float
     memory: float
-    has_denominator_23: float
-    d_28: float
+    has_denominator: float
+    d_2: float
     eps: float
 
 

@@ -36,18 +36,15 @@ def update_any(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_0
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     if group.condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -63,29 +60,27 @@ def update_any(
     sample = torch.where(sample_test, x, ops.tensor(0.0, like))
     if group.has_lr:
         if group.has_beta1:
-            d_times_one_minus_beta1 = d * group.one_minus_beta1
+            d_times_one_minus_beta1 = group.d * group.one_minus_beta1
             exp_avg.mul_(group.beta1).add_(grad, alpha=ops.fit(d_times_one_minus_beta1, like))
-        d_times_d_times_one_minus_beta2 = d * d * group.one_minus_beta2
+        d_times_d_times_one_minus_beta2 = group.d * group.d * group.one_minus_beta2
         exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(d_times_d_times_one_minus_beta2, like))
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
         s.mul_(group.memory).add_(sample, alpha=ops.fit(s_factor, like))
-    has_denominator_23 = group.has_denominator_23
-    has_denominator = has_denominator_23 != 0.0
+    has_denominator = group.has_denominator != 0.0
     if has_denominator:
-        d = group.d_28
         if group.condition_2:
-            param_factor = 1.0 - rate * group.weight_decay
+            param_factor = 1.0 - group.rate * group.weight_decay
             param = param.mul(param_factor)
         if group.has_beta1:
             chosen = exp_avg
         else:
-            chosen = grad.mul(d)
-        d_times_eps = d * group.eps
-        param = param.addcdiv(chosen, exp_avg_sq.sqrt().add_(d_times_eps), value=ops.fit(-rate, like))
+            chosen = grad.mul(group.d_2)
+        d_times_eps = group.d_2 * group.eps
+        param = param.addcdiv(chosen, exp_avg_sq.sqrt().add_(d_times_eps), value=ops.fit(-group.rate, like))
     return (param, p0.clone(), s, exp_avg_sq, exp_avg, high, low)
 
 
@@ -107,16 +102,13 @@ def update_any_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_0
     p0_is_new = step == 1.0
     p0 = torch.where(ops.tensor(p0_is_new, like), param, p0)
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param.mul(group.weight_decay))
     if group.condition:
-        dividend = high
-        dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+        dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
         dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
         x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
@@ -128,29 +120,27 @@ def update_any_capturable(
     sample = torch.where(sample_test, x, ops.tensor(0.0, like))
     if group.has_lr:
         if group.has_beta1:
-            d_times_one_minus_beta1 = d * group.one_minus_beta1
+            d_times_one_minus_beta1 = group.d * group.one_minus_beta1
             exp_avg.mul_(group.beta1).add_(grad.mul(d_times_one_minus_beta1))
-        d_times_d_times_one_minus_beta2 = d * d * group.one_minus_beta2
+        d_times_d_times_one_minus_beta2 = group.d * group.d * group.one_minus_beta2
         exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(d_times_d_times_one_minus_beta2))
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
         s.mul_(group.memory).add_(sample.mul_(s_factor))
-    has_denominator_23 = group.has_denominator_23
-    has_denominator = has_denominator_23 != 0.0
-    d = group.d_28
+    has_denominator = group.has_denominator != 0.0
     if group.condition_2:
-        param_factor = 1.0 - rate * group.weight_decay
+        param_factor = 1.0 - group.rate * group.weight_decay
         param_2 = param.mul(param_factor)
     else:
         param_2 = param
     if group.has_beta1:
         chosen = exp_avg
     else:
-        chosen = grad.mul(d)
-    d_times_eps = d * group.eps
-    param_2 = param_2.addcdiv(chosen.mul(rate), exp_avg_sq.sqrt().add_(d_times_eps), value=-1.0)
+        chosen = grad.mul(group.d_2)
+    d_times_eps = group.d_2 * group.eps
+    param_2 = param_2.addcdiv(chosen.mul(group.rate), exp_avg_sq.sqrt().add_(d_times_eps), value=-1.0)
     param = torch.where(ops.tensor(has_denominator, like), param_2, param)
     return (param, p0, s, exp_avg_sq, exp_avg, high, low)

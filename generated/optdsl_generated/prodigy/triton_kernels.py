@@ -70,19 +70,17 @@ def any_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_0 = memory.number(numbers, entry, AnyNumbers.d_0, tl.float64)
-    rate_12 = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
+    d = memory.number(numbers, entry, AnyNumbers.d_0, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
     one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, tl.float64)
     one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, tl.float64)
     d0 = memory.number(numbers, entry, AnyNumbers.d0, tl.float64)
     has_denominator_23 = memory.number(numbers, entry, AnyNumbers.has_denominator_23, tl.float64)
-    d_28 = memory.number(numbers, entry, AnyNumbers.d_28, tl.float64)
+    d_2 = memory.number(numbers, entry, AnyNumbers.d_28, tl.float64)
     weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, tl.float64)
     eps = memory.number(numbers, entry, AnyNumbers.eps, tl.float64)
 
-    d = d_0
     p0_is_new = step == 1.0
-    rate = rate_12
     if HAS_LR:
         if HAS_BETA1:
             d_times_one_minus_beta1 = d * one_minus_beta1
@@ -93,10 +91,9 @@ def any_tensor_0(
             s_factor = rate
         s_factor = ops.div(d, d0) * s_factor
     has_denominator = has_denominator_23 != 0.0
-    d = d_28
     if CONDITION:
         param_factor = 1.0 - rate * weight_decay
-    d_times_eps = d * eps
+    d_times_eps = d_2 * eps
 
     memory.store_scalar(entry, AnyFields.p0_is_new, p0_is_new)
     memory.store_scalar(entry, AnyFields.rate, rate)
@@ -106,7 +103,7 @@ def any_tensor_0(
         memory.store_scalar(entry, AnyFields.d_times_d_times_one_minus_beta2, d_times_d_times_one_minus_beta2)
         memory.store_scalar(entry, AnyFields.s_factor, s_factor)
     memory.store_scalar(entry, AnyFields.has_denominator, has_denominator)
-    memory.store_scalar(entry, AnyFields.d, d)
+    memory.store_scalar(entry, AnyFields.d, d_2)
     if CONDITION:
         memory.store_scalar(entry, AnyFields.param_factor, param_factor)
     memory.store_scalar(entry, AnyFields.d_times_eps, d_times_eps)
@@ -185,8 +182,7 @@ def any_element_0(
                 grad = grad + weight_decay * param
         if CONDITION_2:
             high = rounding.indexed(seed, "high", at_index, config, draw=0)
-            dividend = high
-            dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+            dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
             low = rounding.indexed(seed, "low", at_index, config, draw=0)
             dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
             x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0

@@ -36,69 +36,56 @@ def update_vector(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    rate = group.rate_18
-    beta = group.beta_19
-    x = torch._foreach_mul(grad, each.numbers(d, grad))
-    one_minus_beta = 1.0 - beta
-    torch._foreach_mul_(exp_avg_sq, each.numbers(beta, exp_avg_sq))
+    x = torch._foreach_mul(grad, each.numbers(group.d, grad))
+    one_minus_beta = 1.0 - group.beta
+    torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, x, x, value=each.numbers(one_minus_beta, exp_avg_sq))
     denom = torch._foreach_sqrt(exp_avg_sq)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.numbers(d, grad))
+        scratch = torch._foreach_mul(grad, each.numbers(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.numbers(group.direction_factor, direction))
     else:
-        d_times_eps = d * group.eps
-        direction = torch._foreach_mul(grad, each.numbers(d, grad))
+        d_times_eps = group.d * group.eps
+        direction = torch._foreach_mul(grad, each.numbers(group.d, grad))
         torch._foreach_add_(denom, each.numbers(d_times_eps, denom))
         torch._foreach_div_(direction, denom)
     if group.condition:
         sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         torch._foreach_mul_(direction, each.numbers(direction_factor, direction))
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
+    if group.condition_2 != 0.0:
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
         x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
         x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         scratch = torch._foreach_abs(x)
         sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-        sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-        torch._foreach_mul_(sample_factor, each.numbers(d_times_d_times_rsqrt_d0, sample_factor))
-        sample = sample_factor
+        sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+        torch._foreach_mul_(sample, each.numbers(d_times_d_times_rsqrt_d0, sample))
         torch._foreach_add_(sample, s, alpha=each.numbers(group.memory, sample))
         s = sample
-    share = group.share_42
-    decay = group.decay_44
-    torch._foreach_mul_(direction, each.numbers(rate, direction))
-    torch._foreach_add_(direction, param, alpha=each.numbers(decay, direction))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    scratch = torch._foreach_lerp(param, z, each.numbers(share, param))
-    torch._foreach_add_(scratch, direction, alpha=each.numbers(param_factor, scratch))
-    param = scratch
+    torch._foreach_mul_(direction, each.numbers(group.rate, direction))
+    torch._foreach_add_(direction, param, alpha=each.numbers(group.decay, direction))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = torch._foreach_lerp(param, z, each.numbers(group.share, param))
+    torch._foreach_add_(param, direction, alpha=each.numbers(param_factor, param))
     z = torch._foreach_sub(z, direction)
     return (param, each.apply(torch.clone, p0), s, exp_avg_sq, z, high, low)
 
@@ -163,72 +150,59 @@ def update_matrix(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
         denom = output_1
     else:
-        x = torch._foreach_mul(grad, each.numbers(d, grad))
-        one_minus_beta = 1.0 - beta
-        torch._foreach_mul_(exp_avg_sq, each.numbers(beta, exp_avg_sq))
+        x = torch._foreach_mul(grad, each.numbers(group.d, grad))
+        one_minus_beta = 1.0 - group.beta
+        torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, x, x, value=each.numbers(one_minus_beta, exp_avg_sq))
         denom = torch._foreach_sqrt(exp_avg_sq)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.numbers(d, grad))
+        scratch = torch._foreach_mul(grad, each.numbers(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.numbers(group.direction_factor, direction))
     else:
-        d_times_eps = d * group.eps
-        direction = torch._foreach_mul(grad, each.numbers(d, grad))
+        d_times_eps = group.d * group.eps
+        direction = torch._foreach_mul(grad, each.numbers(group.d, grad))
         scratch = torch._foreach_add(denom, each.numbers(d_times_eps, denom))
         torch._foreach_div_(direction, scratch)
     if group.condition_2:
         sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         torch._foreach_mul_(direction, each.numbers(direction_factor, direction))
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
+    if group.condition_3 != 0.0:
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
         x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
         x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         scratch = torch._foreach_abs(x)
         sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-        sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-        torch._foreach_mul_(sample_factor, each.numbers(d_times_d_times_rsqrt_d0, sample_factor))
-        sample = sample_factor
+        sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+        torch._foreach_mul_(sample, each.numbers(d_times_d_times_rsqrt_d0, sample))
         torch._foreach_add_(sample, s, alpha=each.numbers(group.memory, sample))
         s = sample
-    share = group.share_42
-    decay = group.decay_44
-    torch._foreach_mul_(direction, each.numbers(rate, direction))
-    torch._foreach_add_(direction, param, alpha=each.numbers(decay, direction))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    scratch = torch._foreach_lerp(param, z, each.numbers(share, param))
-    torch._foreach_add_(scratch, direction, alpha=each.numbers(param_factor, scratch))
-    param = scratch
+    torch._foreach_mul_(direction, each.numbers(group.rate, direction))
+    torch._foreach_add_(direction, param, alpha=each.numbers(group.decay, direction))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = torch._foreach_lerp(param, z, each.numbers(group.share, param))
+    torch._foreach_add_(param, direction, alpha=each.numbers(param_factor, param))
     z = torch._foreach_sub(z, direction)
     return (param, each.apply(torch.clone, p0), s, exp_avg_sq, z, high, low, input_1, output_1)
 
@@ -262,99 +236,79 @@ def update_matrix_viewed(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
-        d_times_d = d * d
-        row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-        columns = group.columns
-        torch._foreach_div_(row_sum_square_grad, each.numbers(columns, row_sum_square_grad))
-        torch._foreach_mul_(row_sum_square_grad, each.numbers(d_times_d, row_sum_square_grad))
-        x = row_sum_square_grad
-        one_minus_beta = 1.0 - beta
+        d_times_d = group.d * group.d
+        x = each.sum_of_squares(grad, axis=-1)
+        torch._foreach_div_(x, each.numbers(group.columns, x))
+        torch._foreach_mul_(x, each.numbers(d_times_d, x))
+        one_minus_beta = 1.0 - group.beta
         torch._foreach_lerp_(exp_avg_sq_row, x, each.numbers(one_minus_beta, exp_avg_sq_row))
-        rows = exp_avg_sq_row
-        column_sum_square_grad = each.sum_of_squares(grad, axis=-2)
-        rows_2 = group.rows
-        torch._foreach_div_(column_sum_square_grad, each.numbers(rows_2, column_sum_square_grad))
-        torch._foreach_mul_(column_sum_square_grad, each.numbers(d_times_d, column_sum_square_grad))
-        x = column_sum_square_grad
+        x = each.sum_of_squares(grad, axis=-2)
+        torch._foreach_div_(x, each.numbers(group.rows, x))
+        torch._foreach_mul_(x, each.numbers(d_times_d, x))
         torch._foreach_lerp_(exp_avg_sq_col, x, each.numbers(one_minus_beta, exp_avg_sq_col))
-        columns = exp_avg_sq_col
         if group.scale_test:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
-            column_sum_rows = each.apply(torch.sum, rows, dim=-2, keepdim=True)
-            torch._foreach_div_(column_sum_rows, each.numbers(rows_2, column_sum_rows))
-            column_sum_rows_over_rows = column_sum_rows
+            column_sum_rows_over_rows = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+            torch._foreach_div_(column_sum_rows_over_rows, each.numbers(group.rows, column_sum_rows_over_rows))
             scale = each.apply(ops.spread, column_sum_rows_over_rows, like, level="column")
-        sqrt_rows = torch._foreach_sqrt(rows)
+        sqrt_rows = torch._foreach_sqrt(exp_avg_sq_row)
         scratch = torch._foreach_add(scale, 1e-30)
-        denom_factor = torch._foreach_div(columns, scratch)
+        denom_factor = torch._foreach_div(exp_avg_sq_col, scratch)
         torch._foreach_sqrt_(denom_factor)
         denom = torch._foreach_mul(sqrt_rows, denom_factor)
     else:
-        x = torch._foreach_mul(grad, each.numbers(d, grad))
-        one_minus_beta = 1.0 - beta
-        torch._foreach_mul_(exp_avg_sq, each.numbers(beta, exp_avg_sq))
+        x = torch._foreach_mul(grad, each.numbers(group.d, grad))
+        one_minus_beta = 1.0 - group.beta
+        torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta, exp_avg_sq))
         torch._foreach_addcmul_(exp_avg_sq, x, x, value=each.numbers(one_minus_beta, exp_avg_sq))
         denom = torch._foreach_sqrt(exp_avg_sq)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.numbers(d, grad))
+        scratch = torch._foreach_mul(grad, each.numbers(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.numbers(group.direction_factor, direction))
     else:
-        d_times_eps = d * group.eps
-        direction = torch._foreach_mul(grad, each.numbers(d, grad))
+        d_times_eps = group.d * group.eps
+        direction = torch._foreach_mul(grad, each.numbers(group.d, grad))
         torch._foreach_add_(denom, each.numbers(d_times_eps, denom))
         torch._foreach_div_(direction, denom)
     if group.condition_2:
         sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         torch._foreach_mul_(direction, each.numbers(direction_factor, direction))
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
+    if group.condition_3 != 0.0:
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
         x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
         x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         scratch = torch._foreach_abs(x)
         sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-        sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-        torch._foreach_mul_(sample_factor, each.numbers(d_times_d_times_rsqrt_d0, sample_factor))
-        sample = sample_factor
+        sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+        torch._foreach_mul_(sample, each.numbers(d_times_d_times_rsqrt_d0, sample))
         torch._foreach_add_(sample, s, alpha=each.numbers(group.memory, sample))
         s = sample
-    share = group.share_42
-    decay = group.decay_44
-    torch._foreach_mul_(direction, each.numbers(rate, direction))
-    torch._foreach_add_(direction, param, alpha=each.numbers(decay, direction))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    scratch = torch._foreach_lerp(param, z, each.numbers(share, param))
-    torch._foreach_add_(scratch, direction, alpha=each.numbers(param_factor, scratch))
-    param = scratch
+    torch._foreach_mul_(direction, each.numbers(group.rate, direction))
+    torch._foreach_add_(direction, param, alpha=each.numbers(group.decay, direction))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = torch._foreach_lerp(param, z, each.numbers(group.share, param))
+    torch._foreach_add_(param, direction, alpha=each.numbers(param_factor, param))
     z = torch._foreach_sub(z, direction)
     return (param, each.apply(torch.clone, p0), s, exp_avg_sq_row, exp_avg_sq_col, exp_avg_sq, z, high, low)
 
@@ -377,72 +331,60 @@ def update_vector_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
     z_is_new = step == 1.0
     z = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
-    rate = group.rate_18
-    beta = group.beta_19
-    x = torch._foreach_mul(grad, each.operands(d, grad))
-    one_minus_beta = 1.0 - beta
-    torch._foreach_mul_(exp_avg_sq, each.operands(beta, exp_avg_sq))
+    x = torch._foreach_mul(grad, each.operands(group.d, grad))
+    one_minus_beta = 1.0 - group.beta
+    torch._foreach_mul_(exp_avg_sq, each.operands(group.beta, exp_avg_sq))
     torch._foreach_mul_(x, x)
     torch._foreach_mul_(x, each.operands(one_minus_beta, x))
     torch._foreach_add_(exp_avg_sq, x)
     denom = torch._foreach_sqrt(exp_avg_sq)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.operands(d, grad))
+        scratch = torch._foreach_mul(grad, each.operands(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.operands(group.direction_factor, direction))
     else:
-        d_times_eps = d * group.eps
-        direction = torch._foreach_mul(grad, each.operands(d, grad))
+        d_times_eps = group.d * group.eps
+        direction = torch._foreach_mul(grad, each.operands(group.d, grad))
         torch._foreach_add_(denom, each.operands(d_times_eps, denom))
         torch._foreach_div_(direction, denom)
     if group.condition:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         torch._foreach_mul_(direction, each.operands(direction_factor, direction))
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition_2 != 0.0
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
     scratch_2 = torch._foreach_sub(dividend, scratch)
     x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
+    s_2 = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(s_2, each.operands(d_times_d_times_rsqrt_d0, s_2))
     scratch = torch._foreach_mul(s, each.operands(group.memory, s))
-    torch._foreach_add_(sample, scratch)
-    s_2 = sample
+    torch._foreach_add_(s_2, scratch)
     s = each.apply(torch.where, each.tensors(condition, like), s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    torch._foreach_mul_(direction, each.operands(rate, direction))
-    scratch = torch._foreach_mul(param, each.operands(decay, param))
+    torch._foreach_mul_(direction, each.operands(group.rate, direction))
+    scratch = torch._foreach_mul(param, each.operands(group.decay, param))
     torch._foreach_add_(direction, scratch)
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    torch._foreach_lerp_(param, z, each.operands(share, param))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    torch._foreach_lerp_(param, z, each.operands(group.share, param))
     scratch = torch._foreach_mul(direction, each.operands(param_factor, direction))
     torch._foreach_add_(param, scratch)
     torch._foreach_sub_(z, direction)
@@ -511,75 +453,63 @@ def update_matrix_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
     z_is_new = step == 1.0
     z = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
         denom = output_1
     else:
-        x = torch._foreach_mul(grad, each.operands(d, grad))
-        one_minus_beta = 1.0 - beta
-        torch._foreach_mul_(exp_avg_sq, each.operands(beta, exp_avg_sq))
+        x = torch._foreach_mul(grad, each.operands(group.d, grad))
+        one_minus_beta = 1.0 - group.beta
+        torch._foreach_mul_(exp_avg_sq, each.operands(group.beta, exp_avg_sq))
         torch._foreach_mul_(x, x)
         torch._foreach_mul_(x, each.operands(one_minus_beta, x))
         torch._foreach_add_(exp_avg_sq, x)
         denom = torch._foreach_sqrt(exp_avg_sq)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.operands(d, grad))
+        scratch = torch._foreach_mul(grad, each.operands(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.operands(group.direction_factor, direction))
     else:
-        d_times_eps = d * group.eps
-        direction = torch._foreach_mul(grad, each.operands(d, grad))
+        d_times_eps = group.d * group.eps
+        direction = torch._foreach_mul(grad, each.operands(group.d, grad))
         scratch = torch._foreach_add(denom, each.operands(d_times_eps, denom))
         torch._foreach_div_(direction, scratch)
     if group.condition_2:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         torch._foreach_mul_(direction, each.operands(direction_factor, direction))
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition_3 != 0.0
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
     scratch_2 = torch._foreach_sub(dividend, scratch)
     x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
+    s_2 = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(s_2, each.operands(d_times_d_times_rsqrt_d0, s_2))
     scratch = torch._foreach_mul(s, each.operands(group.memory, s))
-    torch._foreach_add_(sample, scratch)
-    s_2 = sample
+    torch._foreach_add_(s_2, scratch)
     s = each.apply(torch.where, each.tensors(condition, like), s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    torch._foreach_mul_(direction, each.operands(rate, direction))
-    scratch = torch._foreach_mul(param, each.operands(decay, param))
+    torch._foreach_mul_(direction, each.operands(group.rate, direction))
+    scratch = torch._foreach_mul(param, each.operands(group.decay, param))
     torch._foreach_add_(direction, scratch)
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    torch._foreach_lerp_(param, z, each.operands(share, param))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    torch._foreach_lerp_(param, z, each.operands(group.share, param))
     scratch = torch._foreach_mul(direction, each.operands(param_factor, direction))
     torch._foreach_add_(param, scratch)
     torch._foreach_sub_(z, direction)
@@ -616,102 +546,83 @@ def update_matrix_viewed_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
     z_is_new = step == 1.0
     z = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
-        d_times_d = d * d
-        row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-        columns = group.columns
-        torch._foreach_div_(row_sum_square_grad, each.operands(columns, row_sum_square_grad))
-        torch._foreach_mul_(row_sum_square_grad, each.operands(d_times_d, row_sum_square_grad))
-        x = row_sum_square_grad
-        one_minus_beta = 1.0 - beta
+        d_times_d = group.d * group.d
+        x = each.sum_of_squares(grad, axis=-1)
+        torch._foreach_div_(x, each.operands(group.columns, x))
+        torch._foreach_mul_(x, each.operands(d_times_d, x))
+        one_minus_beta = 1.0 - group.beta
         torch._foreach_lerp_(exp_avg_sq_row, x, each.operands(one_minus_beta, exp_avg_sq_row))
-        rows = exp_avg_sq_row
-        column_sum_square_grad = each.sum_of_squares(grad, axis=-2)
-        rows_2 = group.rows
-        torch._foreach_div_(column_sum_square_grad, each.operands(rows_2, column_sum_square_grad))
-        torch._foreach_mul_(column_sum_square_grad, each.operands(d_times_d, column_sum_square_grad))
-        x = column_sum_square_grad
+        x = each.sum_of_squares(grad, axis=-2)
+        torch._foreach_div_(x, each.operands(group.rows, x))
+        torch._foreach_mul_(x, each.operands(d_times_d, x))
         torch._foreach_lerp_(exp_avg_sq_col, x, each.operands(one_minus_beta, exp_avg_sq_col))
-        columns = exp_avg_sq_col
         if group.scale_test:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
-            column_sum_rows = each.apply(torch.sum, rows, dim=-2, keepdim=True)
-            torch._foreach_div_(column_sum_rows, each.operands(rows_2, column_sum_rows))
-            column_sum_rows_over_rows = column_sum_rows
+            column_sum_rows_over_rows = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+            torch._foreach_div_(column_sum_rows_over_rows, each.operands(group.rows, column_sum_rows_over_rows))
             scale = each.apply(ops.spread, column_sum_rows_over_rows, like, level="column")
-        sqrt_rows = torch._foreach_sqrt(rows)
+        sqrt_rows = torch._foreach_sqrt(exp_avg_sq_row)
         scratch = torch._foreach_add(scale, 1e-30)
-        denom_factor = torch._foreach_div(columns, scratch)
+        denom_factor = torch._foreach_div(exp_avg_sq_col, scratch)
         torch._foreach_sqrt_(denom_factor)
         denom = torch._foreach_mul(sqrt_rows, denom_factor)
     else:
-        x = torch._foreach_mul(grad, each.operands(d, grad))
-        one_minus_beta = 1.0 - beta
-        torch._foreach_mul_(exp_avg_sq, each.operands(beta, exp_avg_sq))
+        x = torch._foreach_mul(grad, each.operands(group.d, grad))
+        one_minus_beta = 1.0 - group.beta
+        torch._foreach_mul_(exp_avg_sq, each.operands(group.beta, exp_avg_sq))
         torch._foreach_mul_(x, x)
         torch._foreach_mul_(x, each.operands(one_minus_beta, x))
         torch._foreach_add_(exp_avg_sq, x)
         denom = torch._foreach_sqrt(exp_avg_sq)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.operands(d, grad))
+        scratch = torch._foreach_mul(grad, each.operands(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.operands(group.direction_factor, direction))
     else:
-        d_times_eps = d * group.eps
-        direction = torch._foreach_mul(grad, each.operands(d, grad))
+        d_times_eps = group.d * group.eps
+        direction = torch._foreach_mul(grad, each.operands(group.d, grad))
         torch._foreach_add_(denom, each.operands(d_times_eps, denom))
         torch._foreach_div_(direction, denom)
     if group.condition_2:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         torch._foreach_mul_(direction, each.operands(direction_factor, direction))
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition_3 != 0.0
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
     scratch_2 = torch._foreach_sub(dividend, scratch)
     x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
+    s_2 = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(s_2, each.operands(d_times_d_times_rsqrt_d0, s_2))
     scratch = torch._foreach_mul(s, each.operands(group.memory, s))
-    torch._foreach_add_(sample, scratch)
-    s_2 = sample
+    torch._foreach_add_(s_2, scratch)
     s = each.apply(torch.where, each.tensors(condition, like), s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    torch._foreach_mul_(direction, each.operands(rate, direction))
-    scratch = torch._foreach_mul(param, each.operands(decay, param))
+    torch._foreach_mul_(direction, each.operands(group.rate, direction))
+    scratch = torch._foreach_mul(param, each.operands(group.decay, param))
     torch._foreach_add_(direction, scratch)
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    torch._foreach_lerp_(param, z, each.operands(share, param))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    torch._foreach_lerp_(param, z, each.operands(group.share, param))
     scratch = torch._foreach_mul(direction, each.operands(param_factor, direction))
     torch._foreach_add_(param, scratch)
     torch._foreach_sub_(z, direction)

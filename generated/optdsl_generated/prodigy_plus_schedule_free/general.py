@@ -33,35 +33,29 @@ def update_vector(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = ops.where(p0_is_new, param, p0)
     z_is_new = step == 1.0
     z = ops.where(z_is_new, param, z)
-    rate = group.rate_18
-    beta = group.beta_19
-    x = d * grad
-    one_minus_beta = 1.0 - beta
-    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
+    x = group.d * grad
+    one_minus_beta = 1.0 - group.beta
+    exp_avg_sq = group.beta * exp_avg_sq + one_minus_beta * ops.square(x)
     denom = ops.sqrt(exp_avg_sq)
     if group.eps_is_none:
-        direction = group.direction_factor * ops.atan2(d * grad, denom)
+        direction = group.direction_factor * ops.atan2(group.d * grad, denom)
     else:
-        d_times_eps = d * group.eps
-        direction = ops.div(d * grad, denom + d_times_eps)
+        d_times_eps = group.d * group.eps
+        direction = ops.div(group.d * grad, denom + d_times_eps)
     if group.condition:
         sum_square_direction = ops.square(direction).sum().double()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction = direction * direction_factor
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition_2 != 0.0
     dividend = (
         (
-            dividend
+            ops.only_where(condition, high)
             - ops.only_where(condition, group.slice_p)
-            * ops.floor(ops.div(dividend, ops.only_where(condition, group.slice_p)))
+            * ops.floor(ops.div(ops.only_where(condition, high), ops.only_where(condition, group.slice_p)))
         )
         * ops.only_where(condition, group.dividend_factor)
     )
@@ -78,18 +72,18 @@ def update_vector(
     )
     x = ops.where(x_test, grad, 0.0)
     d_times_d_times_rsqrt_d0 = (
-        ops.only_where(condition, d) * ops.only_where(condition, d) * ops.only_where(condition, group.rsqrt_d0)
+        ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.rsqrt_d0)
     )
-    sample_test = abs(x) < math.inf
+    sample_test = abs(ops.only_where(condition, x)) < math.inf
     sample_factor = ops.where(sample_test, x, 0.0)
-    sample = d_times_d_times_rsqrt_d0 * sample_factor
+    sample = d_times_d_times_rsqrt_d0 * ops.only_where(condition, sample_factor)
     s_2 = ops.only_where(condition, group.memory) * ops.only_where(condition, s) + sample
     s = ops.where(condition, s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    direction = rate * direction + decay * param
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param = ops.lerp(param, z, share) + param_factor * direction
+    direction = group.rate * direction + group.decay * param
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = ops.lerp(param, z, group.share) + param_factor * direction
     z = z - direction
     return (param, p0, s, exp_avg_sq, z, high, low)
 
@@ -133,38 +127,32 @@ def update_matrix(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = ops.where(p0_is_new, param, p0)
     z_is_new = step == 1.0
     z = ops.where(z_is_new, param, z)
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
         denom = output_1
     else:
-        x = d * grad
-        one_minus_beta = 1.0 - beta
-        exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
+        x = group.d * grad
+        one_minus_beta = 1.0 - group.beta
+        exp_avg_sq = group.beta * exp_avg_sq + one_minus_beta * ops.square(x)
         denom = ops.sqrt(exp_avg_sq)
     if group.eps_is_none:
-        direction = group.direction_factor * ops.atan2(d * grad, denom)
+        direction = group.direction_factor * ops.atan2(group.d * grad, denom)
     else:
-        d_times_eps = d * group.eps
-        direction = ops.div(d * grad, denom + d_times_eps)
+        d_times_eps = group.d * group.eps
+        direction = ops.div(group.d * grad, denom + d_times_eps)
     if group.condition_2:
         sum_square_direction = ops.square(direction).sum().double()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction = direction * direction_factor
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition_3 != 0.0
     dividend = (
         (
-            dividend
+            ops.only_where(condition, high)
             - ops.only_where(condition, group.slice_p)
-            * ops.floor(ops.div(dividend, ops.only_where(condition, group.slice_p)))
+            * ops.floor(ops.div(ops.only_where(condition, high), ops.only_where(condition, group.slice_p)))
         )
         * ops.only_where(condition, group.dividend_factor)
     )
@@ -181,18 +169,18 @@ def update_matrix(
     )
     x = ops.where(x_test, grad, 0.0)
     d_times_d_times_rsqrt_d0 = (
-        ops.only_where(condition, d) * ops.only_where(condition, d) * ops.only_where(condition, group.rsqrt_d0)
+        ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.rsqrt_d0)
     )
-    sample_test = abs(x) < math.inf
+    sample_test = abs(ops.only_where(condition, x)) < math.inf
     sample_factor = ops.where(sample_test, x, 0.0)
-    sample = d_times_d_times_rsqrt_d0 * sample_factor
+    sample = d_times_d_times_rsqrt_d0 * ops.only_where(condition, sample_factor)
     s_2 = ops.only_where(condition, group.memory) * ops.only_where(condition, s) + sample
     s = ops.where(condition, s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    direction = rate * direction + decay * param
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param = ops.lerp(param, z, share) + param_factor * direction
+    direction = group.rate * direction + group.decay * param
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = ops.lerp(param, z, group.share) + param_factor * direction
     z = z - direction
     return (param, p0, s, exp_avg_sq, z, high, low, input_1, output_1)
 
@@ -216,58 +204,48 @@ def update_matrix_viewed(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = ops.where(p0_is_new, param, p0)
     z_is_new = step == 1.0
     z = ops.where(z_is_new, param, z)
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
-        d_times_d = d * d
+        d_times_d = group.d * group.d
         row_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-        columns = group.columns
-        x = d_times_d * ops.div(row_sum_square_grad, columns)
-        one_minus_beta = 1.0 - beta
+        x = d_times_d * ops.div(row_sum_square_grad, group.columns)
+        one_minus_beta = 1.0 - group.beta
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
-        rows = exp_avg_sq_row
         column_sum_square_grad = ops.square(grad).sum(-2, keepdim=True)
-        rows_2 = group.rows
-        x = d_times_d * ops.div(column_sum_square_grad, rows_2)
+        x = d_times_d * ops.div(column_sum_square_grad, group.rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
-        columns = exp_avg_sq_col
         if group.scale_test:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
-            column_sum_rows = rows.sum(-2, keepdim=True)
-            column_sum_rows_over_rows = ops.div(column_sum_rows, rows_2)
+            column_sum_rows = exp_avg_sq_row.sum(-2, keepdim=True)
+            column_sum_rows_over_rows = ops.div(column_sum_rows, group.rows)
             scale = ops.spread(column_sum_rows_over_rows, like, "column")
-        sqrt_rows = ops.sqrt(rows)
-        denom_factor = ops.sqrt(ops.div(columns, scale + 1e-30))
+        sqrt_rows = ops.sqrt(exp_avg_sq_row)
+        denom_factor = ops.sqrt(ops.div(exp_avg_sq_col, scale + 1e-30))
         denom = sqrt_rows * denom_factor
     else:
-        x = d * grad
-        one_minus_beta = 1.0 - beta
-        exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
+        x = group.d * grad
+        one_minus_beta = 1.0 - group.beta
+        exp_avg_sq = group.beta * exp_avg_sq + one_minus_beta * ops.square(x)
         denom = ops.sqrt(exp_avg_sq)
     if group.eps_is_none:
-        direction = group.direction_factor * ops.atan2(d * grad, denom)
+        direction = group.direction_factor * ops.atan2(group.d * grad, denom)
     else:
-        d_times_eps = d * group.eps
-        direction = ops.div(d * grad, denom + d_times_eps)
+        d_times_eps = group.d * group.eps
+        direction = ops.div(group.d * grad, denom + d_times_eps)
     if group.condition_2:
         sum_square_direction = ops.square(direction).sum().double()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction = direction * direction_factor
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition_3 != 0.0
     dividend = (
         (
-            dividend
+            ops.only_where(condition, high)
             - ops.only_where(condition, group.slice_p)
-            * ops.floor(ops.div(dividend, ops.only_where(condition, group.slice_p)))
+            * ops.floor(ops.div(ops.only_where(condition, high), ops.only_where(condition, group.slice_p)))
         )
         * ops.only_where(condition, group.dividend_factor)
     )
@@ -284,17 +262,17 @@ def update_matrix_viewed(
     )
     x = ops.where(x_test, grad, 0.0)
     d_times_d_times_rsqrt_d0 = (
-        ops.only_where(condition, d) * ops.only_where(condition, d) * ops.only_where(condition, group.rsqrt_d0)
+        ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.rsqrt_d0)
     )
-    sample_test = abs(x) < math.inf
+    sample_test = abs(ops.only_where(condition, x)) < math.inf
     sample_factor = ops.where(sample_test, x, 0.0)
-    sample = d_times_d_times_rsqrt_d0 * sample_factor
+    sample = d_times_d_times_rsqrt_d0 * ops.only_where(condition, sample_factor)
     s_2 = ops.only_where(condition, group.memory) * ops.only_where(condition, s) + sample
     s = ops.where(condition, s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    direction = rate * direction + decay * param
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param = ops.lerp(param, z, share) + param_factor * direction
+    direction = group.rate * direction + group.decay * param
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = ops.lerp(param, z, group.share) + param_factor * direction
     z = z - direction
     return (param, p0, s, exp_avg_sq_row, exp_avg_sq_col, exp_avg_sq, z, high, low)

@@ -46,28 +46,24 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
-    const double rate_18 = frame->group[2];
-    const double beta_19 = frame->group[3];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
+    const double beta = frame->group[3];
     const double eps = frame->group[5];
     const double numel = frame->group[6];
     const double condition_21 = frame->group[7];
     const double rsqrt_d0 = frame->group[10];
-    const double share_42 = frame->group[12];
-    const double decay_44 = frame->group[13];
+    const double share = frame->group[12];
+    const double decay = frame->group[13];
     const double beta1 = frame->group[14];
     double d_times_eps = 0;
-    double numel_2 = 0;
-    double d = d_1;
     SCALARS(BUFFER_d)[0] = d;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_18;
     SCALARS(BUFFER_rate)[0] = rate;
-    double beta = beta_19;
     SCALARS(BUFFER_beta)[0] = beta;
     double one_minus_beta = 1.0 - beta;
     SCALARS(BUFFER_one_minus_beta)[0] = one_minus_beta;
@@ -76,17 +72,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
     }
     if (FLAG_condition) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
-    double share = share_42;
     SCALARS(BUFFER_share)[0] = share;
-    double decay = decay_44;
     SCALARS(BUFFER_decay)[0] = decay;
     double param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -224,8 +216,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     direction = direction * direction_factor_2;
                 }
                 real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = high;
-                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                 real low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -400,29 +391,25 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
-    const double rate_18 = frame->group[2];
-    const double beta_19 = frame->group[3];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
+    const double beta = frame->group[3];
     const double eps = frame->group[7];
     const double numel = frame->group[8];
     const double condition_21 = frame->group[9];
     const double rsqrt_d0 = frame->group[12];
-    const double share_42 = frame->group[14];
-    const double decay_44 = frame->group[15];
+    const double share = frame->group[14];
+    const double decay = frame->group[15];
     const double beta1 = frame->group[16];
     double one_minus_beta = 0;
     double d_times_eps = 0;
-    double numel_2 = 0;
-    double d = d_1;
     SCALARS(BUFFER_d)[0] = d;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_18;
     SCALARS(BUFFER_rate)[0] = rate;
-    double beta = beta_19;
     SCALARS(BUFFER_beta)[0] = beta;
     if (!FLAG_condition) {
         one_minus_beta = 1.0 - beta;
@@ -433,17 +420,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
     }
     if (FLAG_condition_2) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
-    double share = share_42;
     SCALARS(BUFFER_share)[0] = share;
-    double decay = decay_44;
     SCALARS(BUFFER_decay)[0] = decay;
     double param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -469,7 +452,6 @@ static void each_element(const Frame *frame, int64_t job_number)
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real output_1 = 0;
             real denom = 0;
             real exp_avg_sq = 0;
             real x = 0;
@@ -482,8 +464,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_condition) {
-                output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                denom = output_1;
+                denom = LOAD(FORMAT_output_1, output_1__at[i]);
             } else {
                 exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 x = d * grad;
@@ -570,7 +551,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real exp_avg_sq = 0;
-                real output_1 = 0;
                 real denom = 0;
                 real x = 0;
                 real direction = 0;
@@ -589,8 +569,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real z = LOAD_HALF(FORMAT_z, z_at);
                 z = z_is_new ? param : z;
                 if (FLAG_condition) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    denom = output_1;
+                    denom = LOAD_HALF(FORMAT_output_1, output_1__at);
                 } else {
                     x = d * grad;
                     exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
@@ -605,8 +584,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     direction = direction * direction_factor_2;
                 }
                 real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = high;
-                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                 real low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -713,44 +691,36 @@ enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
-    const double rate_18 = frame->group[2];
-    const double beta_19 = frame->group[3];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
+    const double beta = frame->group[3];
     const double columns = frame->group[4];
     const double rows = frame->group[5];
     const double eps = frame->group[7];
     const double numel = frame->group[8];
     const double condition_21 = frame->group[9];
     const double rsqrt_d0 = frame->group[12];
-    const double share_42 = frame->group[14];
-    const double decay_44 = frame->group[15];
+    const double share = frame->group[14];
+    const double decay = frame->group[15];
     const double beta1 = frame->group[16];
     double d_times_d = 0;
-    double columns_2 = 0;
     double one_minus_beta = 0;
-    double rows_2 = 0;
     double d_times_eps = 0;
-    double numel_2 = 0;
-    double d = d_1;
     SCALARS(BUFFER_d)[0] = d;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_18;
     SCALARS(BUFFER_rate)[0] = rate;
-    double beta = beta_19;
     SCALARS(BUFFER_beta)[0] = beta;
     if (FLAG_condition) {
         d_times_d = d * d;
         SCALARS(BUFFER_d_times_d)[0] = d_times_d;
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta)[0] = one_minus_beta;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_rows)[0] = rows;
     } else {
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta_2)[0] = one_minus_beta;
@@ -760,17 +730,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
     }
     if (FLAG_condition_2) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
-    double share = share_42;
     SCALARS(BUFFER_share)[0] = share;
-    double decay = decay_44;
     SCALARS(BUFFER_decay)[0] = decay;
     double param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -830,18 +796,16 @@ static void each_row(const Frame *frame, int64_t job_number)
                 real row_sum_square_grad = 0;
                 real exp_avg_sq_row = 0;
                 real x = 0;
-                real rows = 0;
                 real sqrt_rows = 0;
                 if (FLAG_condition) {
                     row_sum_square_grad = row_sum_square_grad_at[i];
                     exp_avg_sq_row = exp_avg_sq_row_at[i];
                     x = d_times_d * (row_sum_square_grad / columns);
                     exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    rows = exp_avg_sq_row;
                     if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = rows;
+                        column_sum_rows_terms[i] = exp_avg_sq_row;
                     }
-                    sqrt_rows = op_sqrt(rows);
+                    sqrt_rows = op_sqrt(exp_avg_sq_row);
                     sqrt_rows_at[i] = sqrt_rows;
                     exp_avg_sq_row_at[i] = exp_avg_sq_row;
                 }
@@ -861,7 +825,7 @@ static void each_column(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
+        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
             #pragma omp simd
@@ -869,14 +833,12 @@ static void each_column(const Frame *frame, int64_t job_number)
                 real column_sum_square_grad = 0;
                 real exp_avg_sq_col = 0;
                 real x = 0;
-                real columns = 0;
                 if (FLAG_condition) {
                     column_sum_square_grad = column_sum_square_grad_at[i];
                     exp_avg_sq_col = exp_avg_sq_col_at[i];
                     x = d_times_d * (column_sum_square_grad / rows);
                     exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    columns = exp_avg_sq_col;
-                    columns_at[i] = columns;
+                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
                     exp_avg_sq_col_at[i] = exp_avg_sq_col;
                 }
             }
@@ -1107,8 +1069,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                     direction = direction * direction_factor_2;
                 }
                 real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = high;
-                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                 real low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -1231,44 +1192,36 @@ enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
-    const double rate_18 = frame->group[2];
-    const double beta_19 = frame->group[3];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
+    const double beta = frame->group[3];
     const double columns = frame->group[4];
     const double rows = frame->group[5];
     const double eps = frame->group[7];
     const double numel = frame->group[8];
     const double condition_21 = frame->group[9];
     const double rsqrt_d0 = frame->group[12];
-    const double share_42 = frame->group[14];
-    const double decay_44 = frame->group[15];
+    const double share = frame->group[14];
+    const double decay = frame->group[15];
     const double beta1 = frame->group[16];
     double d_times_d = 0;
-    double columns_2 = 0;
     double one_minus_beta = 0;
-    double rows_2 = 0;
     double d_times_eps = 0;
-    double numel_2 = 0;
-    double d = d_1;
     SCALARS(BUFFER_d)[0] = d;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_18;
     SCALARS(BUFFER_rate)[0] = rate;
-    double beta = beta_19;
     SCALARS(BUFFER_beta)[0] = beta;
     if (FLAG_condition) {
         d_times_d = d * d;
         SCALARS(BUFFER_d_times_d)[0] = d_times_d;
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta)[0] = one_minus_beta;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_rows)[0] = rows;
     } else {
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta_2)[0] = one_minus_beta;
@@ -1278,17 +1231,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
     }
     if (FLAG_condition_2) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
-    double share = share_42;
     SCALARS(BUFFER_share)[0] = share;
-    double decay = decay_44;
     SCALARS(BUFFER_decay)[0] = decay;
     double param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -1348,18 +1297,16 @@ static void each_column(const Frame *frame, int64_t job_number)
                 real row_sum_square_grad = 0;
                 real exp_avg_sq_row = 0;
                 real x = 0;
-                real rows = 0;
                 real sqrt_rows = 0;
                 if (FLAG_condition) {
                     row_sum_square_grad = row_sum_square_grad_at[i];
                     exp_avg_sq_row = exp_avg_sq_row_at[i];
                     x = d_times_d * (row_sum_square_grad / columns);
                     exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    rows = exp_avg_sq_row;
                     if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = rows;
+                        column_sum_rows_terms[i] = exp_avg_sq_row;
                     }
-                    sqrt_rows = op_sqrt(rows);
+                    sqrt_rows = op_sqrt(exp_avg_sq_row);
                     sqrt_rows_at[i] = sqrt_rows;
                     exp_avg_sq_row_at[i] = exp_avg_sq_row;
                 }
@@ -1379,7 +1326,7 @@ static void each_row(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ROW, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
+        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
             #pragma omp simd
@@ -1387,14 +1334,12 @@ static void each_row(const Frame *frame, int64_t job_number)
                 real column_sum_square_grad = 0;
                 real exp_avg_sq_col = 0;
                 real x = 0;
-                real columns = 0;
                 if (FLAG_condition) {
                     column_sum_square_grad = column_sum_square_grad_at[i];
                     exp_avg_sq_col = exp_avg_sq_col_at[i];
                     x = d_times_d * (column_sum_square_grad / rows);
                     exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    columns = exp_avg_sq_col;
-                    columns_at[i] = columns;
+                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
                     exp_avg_sq_col_at[i] = exp_avg_sq_col;
                 }
             }
@@ -1625,8 +1570,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                     direction = direction * direction_factor_2;
                 }
                 real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = high;
-                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                 real low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -1749,44 +1693,36 @@ enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 4, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
-    const double rate_18 = frame->group[2];
-    const double beta_19 = frame->group[3];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
+    const double beta = frame->group[3];
     const double columns = frame->group[4];
     const double rows = frame->group[5];
     const double eps = frame->group[7];
     const double numel = frame->group[8];
     const double condition_21 = frame->group[9];
     const double rsqrt_d0 = frame->group[12];
-    const double share_42 = frame->group[14];
-    const double decay_44 = frame->group[15];
+    const double share = frame->group[14];
+    const double decay = frame->group[15];
     const double beta1 = frame->group[16];
     double d_times_d = 0;
-    double columns_2 = 0;
     double one_minus_beta = 0;
-    double rows_2 = 0;
     double d_times_eps = 0;
-    double numel_2 = 0;
-    double d = d_1;
     SCALARS(BUFFER_d)[0] = d;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_18;
     SCALARS(BUFFER_rate)[0] = rate;
-    double beta = beta_19;
     SCALARS(BUFFER_beta)[0] = beta;
     if (FLAG_condition) {
         d_times_d = d * d;
         SCALARS(BUFFER_d_times_d)[0] = d_times_d;
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta)[0] = one_minus_beta;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_rows)[0] = rows;
     } else {
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta_2)[0] = one_minus_beta;
@@ -1796,17 +1732,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
     }
     if (FLAG_condition_2) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
-    double share = share_42;
     SCALARS(BUFFER_share)[0] = share;
-    double decay = decay_44;
     SCALARS(BUFFER_decay)[0] = decay;
     double param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -1866,18 +1798,16 @@ static void each_row(const Frame *frame, int64_t job_number)
                 real row_sum_square_grad = 0;
                 real exp_avg_sq_row = 0;
                 real x = 0;
-                real rows = 0;
                 real sqrt_rows = 0;
                 if (FLAG_condition) {
                     row_sum_square_grad = row_sum_square_grad_at[i];
                     exp_avg_sq_row = exp_avg_sq_row_at[i];
                     x = d_times_d * (row_sum_square_grad / columns);
                     exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    rows = exp_avg_sq_row;
                     if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = rows;
+                        column_sum_rows_terms[i] = exp_avg_sq_row;
                     }
-                    sqrt_rows = op_sqrt(rows);
+                    sqrt_rows = op_sqrt(exp_avg_sq_row);
                     sqrt_rows_at[i] = sqrt_rows;
                 }
             }
@@ -1896,7 +1826,7 @@ static void each_column(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
+        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
             #pragma omp simd
@@ -1904,14 +1834,12 @@ static void each_column(const Frame *frame, int64_t job_number)
                 real column_sum_square_grad = 0;
                 real exp_avg_sq_col = 0;
                 real x = 0;
-                real columns = 0;
                 if (FLAG_condition) {
                     column_sum_square_grad = column_sum_square_grad_at[i];
                     exp_avg_sq_col = exp_avg_sq_col_at[i];
                     x = d_times_d * (column_sum_square_grad / rows);
                     exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    columns = exp_avg_sq_col;
-                    columns_at[i] = columns;
+                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
                 }
             }
         }
@@ -2099,18 +2027,16 @@ static void each_row_2(const Frame *frame, int64_t job_number)
                 real row_sum_square_grad = 0;
                 real exp_avg_sq_row = 0;
                 real x = 0;
-                real rows = 0;
                 real sqrt_rows = 0;
                 if (FLAG_condition) {
                     row_sum_square_grad = row_sum_square_grad_at[i];
                     exp_avg_sq_row = exp_avg_sq_row_at[i];
                     x = d_times_d * (row_sum_square_grad / columns);
                     exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    rows = exp_avg_sq_row;
                     if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = rows;
+                        column_sum_rows_terms[i] = exp_avg_sq_row;
                     }
-                    sqrt_rows = op_sqrt(rows);
+                    sqrt_rows = op_sqrt(exp_avg_sq_row);
                     sqrt_rows_at[i] = sqrt_rows;
                     exp_avg_sq_row_at[i] = exp_avg_sq_row;
                 }
@@ -2130,7 +2056,7 @@ static void each_column_3(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
+        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
             #pragma omp simd
@@ -2138,14 +2064,12 @@ static void each_column_3(const Frame *frame, int64_t job_number)
                 real column_sum_square_grad = 0;
                 real exp_avg_sq_col = 0;
                 real x = 0;
-                real columns = 0;
                 if (FLAG_condition) {
                     column_sum_square_grad = column_sum_square_grad_at[i];
                     exp_avg_sq_col = exp_avg_sq_col_at[i];
                     x = d_times_d * (column_sum_square_grad / rows);
                     exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    columns = exp_avg_sq_col;
-                    columns_at[i] = columns;
+                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
                     exp_avg_sq_col_at[i] = exp_avg_sq_col;
                 }
             }
@@ -2300,8 +2224,7 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                     direction = direction * direction_factor_2;
                 }
                 real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = high;
-                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                 real low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -2422,44 +2345,36 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
-    const double rate_18 = frame->group[2];
-    const double beta_19 = frame->group[3];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
+    const double beta = frame->group[3];
     const double columns = frame->group[4];
     const double rows = frame->group[5];
     const double eps = frame->group[7];
     const double numel = frame->group[8];
     const double condition_21 = frame->group[9];
     const double rsqrt_d0 = frame->group[12];
-    const double share_42 = frame->group[14];
-    const double decay_44 = frame->group[15];
+    const double share = frame->group[14];
+    const double decay = frame->group[15];
     const double beta1 = frame->group[16];
     double d_times_d = 0;
-    double columns_2 = 0;
     double one_minus_beta = 0;
-    double rows_2 = 0;
     double d_times_eps = 0;
-    double numel_2 = 0;
-    double d = d_1;
     SCALARS(BUFFER_d)[0] = d;
     double step = *frame->entry->step;
     bool p0_is_new = step == 1.0;
     SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_18;
     SCALARS(BUFFER_rate)[0] = rate;
-    double beta = beta_19;
     SCALARS(BUFFER_beta)[0] = beta;
     if (FLAG_condition) {
         d_times_d = d * d;
         SCALARS(BUFFER_d_times_d)[0] = d_times_d;
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
+        SCALARS(BUFFER_columns)[0] = columns;
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta)[0] = one_minus_beta;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_rows)[0] = rows;
     } else {
         one_minus_beta = 1.0 - beta;
         SCALARS(BUFFER_one_minus_beta_2)[0] = one_minus_beta;
@@ -2469,17 +2384,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         SCALARS(BUFFER_d_times_eps)[0] = d_times_eps;
     }
     if (FLAG_condition_2) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
-    double share = share_42;
     SCALARS(BUFFER_share)[0] = share;
-    double decay = decay_44;
     SCALARS(BUFFER_decay)[0] = decay;
     double param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -2492,7 +2403,7 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    const real rows_2 = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
     const real one_minus_beta_2 = !FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta_2)[0] : 0;
@@ -2513,11 +2424,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             real column_sum_square_grad = 0;
             real exp_avg_sq_row = 0;
             real x = 0;
-            real rows = 0;
             real column_sum_rows = 0;
             real sqrt_rows = 0;
             real exp_avg_sq_col = 0;
-            real columns_2 = 0;
             real scale = 0;
             real column_sum_rows_over_rows = 0;
             real denom_factor = 0;
@@ -2537,22 +2446,20 @@ static void each_element(const Frame *frame, int64_t job_number)
                 exp_avg_sq_row = exp_avg_sq_row_at[i];
                 x = d_times_d * (row_sum_square_grad / columns);
                 exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                rows = exp_avg_sq_row;
                 if (!FLAG_scale_test) {
-                    column_sum_rows = rows;
+                    column_sum_rows = exp_avg_sq_row;
                 }
-                sqrt_rows = op_sqrt(rows);
+                sqrt_rows = op_sqrt(exp_avg_sq_row);
                 exp_avg_sq_col = exp_avg_sq_col_at[i];
-                x = d_times_d * (column_sum_square_grad / rows_2);
+                x = d_times_d * (column_sum_square_grad / rows);
                 exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                columns_2 = exp_avg_sq_col;
                 if (FLAG_scale_test) {
-                    scale = columns_2;
+                    scale = exp_avg_sq_col;
                 } else {
-                    column_sum_rows_over_rows = column_sum_rows / rows_2;
+                    column_sum_rows_over_rows = column_sum_rows / rows;
                     scale = column_sum_rows_over_rows;
                 }
-                denom_factor = op_sqrt(columns_2 / (scale + (real)1e-30));
+                denom_factor = op_sqrt(exp_avg_sq_col / (scale + (real)1e-30));
                 denom = sqrt_rows * denom_factor;
             } else {
                 exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
@@ -2591,7 +2498,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    const real rows_2 = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const bool z_is_new = (bool)SCALARS(BUFFER_z_is_new)[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
@@ -2639,11 +2546,9 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             real column_sum_square_grad = 0;
             real exp_avg_sq_row = 0;
             real x = 0;
-            real rows = 0;
             real column_sum_rows = 0;
             real sqrt_rows = 0;
             real exp_avg_sq_col = 0;
-            real columns_2 = 0;
             real scale = 0;
             real column_sum_rows_over_rows = 0;
             real denom_factor = 0;
@@ -2663,22 +2568,20 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 exp_avg_sq_row = exp_avg_sq_row_at[i];
                 x = d_times_d * (row_sum_square_grad / columns);
                 exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                rows = exp_avg_sq_row;
                 if (!FLAG_scale_test) {
-                    column_sum_rows = rows;
+                    column_sum_rows = exp_avg_sq_row;
                 }
-                sqrt_rows = op_sqrt(rows);
+                sqrt_rows = op_sqrt(exp_avg_sq_row);
                 exp_avg_sq_col = exp_avg_sq_col_at[i];
-                x = d_times_d * (column_sum_square_grad / rows_2);
+                x = d_times_d * (column_sum_square_grad / rows);
                 exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                columns_2 = exp_avg_sq_col;
                 if (FLAG_scale_test) {
-                    scale = columns_2;
+                    scale = exp_avg_sq_col;
                 } else {
-                    column_sum_rows_over_rows = column_sum_rows / rows_2;
+                    column_sum_rows_over_rows = column_sum_rows / rows;
                     scale = column_sum_rows_over_rows;
                 }
-                denom_factor = op_sqrt(columns_2 / (scale + (real)1e-30));
+                denom_factor = op_sqrt(exp_avg_sq_col / (scale + (real)1e-30));
             }
             real param = LOAD(FORMAT_param, param_at[i]);
             real s = LOAD(FORMAT_s, s_at[i]);
@@ -2703,8 +2606,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 direction = direction * direction_factor_2;
             }
             real high = from_high(STRIDED ? indices[i] : first_index + i);
-            real dividend = high;
-            dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
             real low = from_low(STRIDED ? indices[i] : first_index + i);
             dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
             bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;

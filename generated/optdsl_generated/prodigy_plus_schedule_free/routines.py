@@ -25,34 +25,27 @@ def update_matrix(options: Options, stack: Operands) -> None:
     rows = ops.size_of(options["<shape>"], "rows")
     scale_test = ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1)
     if condition:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
-    d = d_1
+        grad = stack.load("<input 1>")
     if condition:
         exp_avg_sq_row = stack.load("exp_avg_sq_row")
         exp_avg_sq_col = stack.load("exp_avg_sq_col")
-    beta = beta_19
     if condition:
-        d_times_d = d * d
+        d_times_d = d_1 * d_1
         row_sum_square_grad = matrices.sum(ops.square(grad), -1)
-        columns_2 = columns
-        x = stack.operand(d_times_d) * ops.div(row_sum_square_grad, stack.operand(columns_2))
-        one_minus_beta = 1.0 - beta
+        x = stack.operand(d_times_d) * ops.div(row_sum_square_grad, stack.operand(columns))
+        one_minus_beta = 1.0 - beta_19
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, stack.operand(one_minus_beta))
-        rows_2 = exp_avg_sq_row
         column_sum_square_grad = matrices.sum(ops.square(grad), -2)
-        rows_3 = rows
-        x = stack.operand(d_times_d) * ops.div(column_sum_square_grad, stack.operand(rows_3))
+        x = stack.operand(d_times_d) * ops.div(column_sum_square_grad, stack.operand(rows))
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, stack.operand(one_minus_beta))
-        columns_2 = exp_avg_sq_col
         if scale_test:
-            scale = columns_2
+            scale = exp_avg_sq_col
         else:
-            column_sum_rows = matrices.sum(rows_2, -2)
-            column_sum_rows_over_rows = ops.div(column_sum_rows, stack.operand(rows_3))
+            column_sum_rows = matrices.sum(exp_avg_sq_row, -2)
+            column_sum_rows_over_rows = ops.div(column_sum_rows, stack.operand(rows))
             scale = stack.spread(column_sum_rows_over_rows, "column")
-        sqrt_rows = ops.sqrt(rows_2)
-        denom_factor = ops.sqrt(ops.div(columns_2, scale + 1e-30))
+        sqrt_rows = ops.sqrt(exp_avg_sq_row)
+        denom_factor = ops.sqrt(ops.div(exp_avg_sq_col, scale + 1e-30))
         denom = sqrt_rows * denom_factor
         stack.store("exp_avg_sq_row", exp_avg_sq_row)
         stack.store("exp_avg_sq_col", exp_avg_sq_col)

@@ -25,19 +25,19 @@ class VectorGroup(NamedTuple):
     eps_is_none: bool
     condition: bool
     unscale: float
-    d_1: float
-    rate_18: float
-    beta_19: float
+    d: float
+    rate: float
+    beta: float
     direction_factor: float
     eps: float
     numel: float
-    condition_21: float
+    condition_2: float
     slice_p: float
     dividend_factor: float
     rsqrt_d0: float
     memory: float
-    share_42: float
-    decay_44: float
+    share: float
+    decay: float
     beta1: float
 
 
@@ -94,21 +94,21 @@ class MatrixGroup(NamedTuple):
     eps_is_none: bool
     condition_2: bool
     unscale: float
-    d_1: float
-    rate_18: float
-    beta_19: float
+    d: float
+    rate: float
+    beta: float
     columns: float
     rows: float
     direction_factor: float
     eps: float
     numel: float
-    condition_21: float
+    condition_3: float
     slice_p: float
     dividend_factor: float
     rsqrt_d0: float
     memory: float
-    share_42: float
-    decay_44: float
+    share: float
+    decay: float
     beta1: float
 
 
@@ -175,21 +175,21 @@ class MatrixViewedGroup(NamedTuple):
     eps_is_none: bool
     condition_2: bool
     unscale: float
-    d_1: float
-    rate_18: float
-    beta_19: float
+    d: float
+    rate: float
+    beta: float
     columns: float
     rows: float
     direction_factor: float
     eps: float
     numel: float
-    condition_21: float
+    condition_3: float
     slice_p: float
     dividend_factor: float
     rsqrt_d0: float
     memory: float
-    share_42: float
-    decay_44: float
+    share: float
+    decay: float
     beta1: float
 
 

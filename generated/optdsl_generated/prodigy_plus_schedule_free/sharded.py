@@ -22,55 +22,46 @@ from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     exp_avg_sq = shards.load("exp_avg_sq")
-    d = group.d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = group.rate_18
-    beta = group.beta_19
-    one_minus_beta = 1.0 - beta
+    one_minus_beta = 1.0 - group.beta
     if not group.eps_is_none:
-        d_times_eps = d * group.eps
-    if group.condition:
-        numel = group.numel
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
-    share = group.share_42
-    decay = group.decay_44
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
+        d_times_eps = group.d * group.eps
+    condition = group.condition_2 != 0.0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    x = torch._foreach_mul(grad, each.operands(d, grad))
-    exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(beta, exp_avg_sq))
+    x = torch._foreach_mul(grad, each.operands(group.d, grad))
+    denom = torch._foreach_mul(exp_avg_sq, each.operands(group.beta, exp_avg_sq))
     torch._foreach_mul_(x, x)
     torch._foreach_mul_(x, each.operands(one_minus_beta, x))
-    torch._foreach_add_(exp_avg_sq_2, x)
-    torch._foreach_sqrt_(exp_avg_sq_2)
-    denom = exp_avg_sq_2
+    torch._foreach_add_(denom, x)
+    torch._foreach_sqrt_(denom)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.operands(d, grad))
+        scratch = torch._foreach_mul(grad, each.operands(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.operands(group.direction_factor, direction))
     else:
-        direction = torch._foreach_mul(grad, each.operands(d, grad))
+        direction = torch._foreach_mul(grad, each.operands(group.d, grad))
         torch._foreach_add_(denom, each.operands(d_times_eps, denom))
         torch._foreach_div_(direction, denom)
     if group.condition:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
-    shards.kept["d"] = d
+    shards.kept["d"] = group.d
     shards.kept["p0_is_new"] = p0_is_new
     shards.kept["z_is_new"] = z_is_new
-    shards.kept["rate"] = rate
-    shards.kept["beta"] = beta
+    shards.kept["rate"] = group.rate
+    shards.kept["beta"] = group.beta
     shards.kept["one_minus_beta"] = one_minus_beta
     shards.kept["d_times_eps"] = d_times_eps if not group.eps_is_none else None
-    shards.kept["numel"] = numel if group.condition else None
+    shards.kept["numel"] = group.numel if group.condition else None
     shards.kept["condition"] = condition
     shards.kept["d_times_d_times_rsqrt_d0"] = d_times_d_times_rsqrt_d0
-    shards.kept["share"] = share
-    shards.kept["decay"] = decay
+    shards.kept["share"] = group.share
+    shards.kept["decay"] = group.decay
     shards.kept["param_factor"] = param_factor
     shards.kept["sum_square_direction"] = sum_square_direction if group.condition else None
     return {}
@@ -123,19 +114,16 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         torch._foreach_div_(direction, denom)
     if group.condition:
         torch._foreach_mul_(direction, each.operands(direction_factor, direction))
-    dividend = high
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -144,12 +132,10 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
+    s_2 = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(s_2, each.operands(d_times_d_times_rsqrt_d0, s_2))
     scratch = torch._foreach_mul(s, each.operands(group.memory, s))
-    torch._foreach_add_(sample, scratch)
-    s_2 = sample
+    torch._foreach_add_(s_2, scratch)
     s = each.apply(torch.where, each.tensors(condition, like), s_2, s)
     torch._foreach_mul_(direction, each.operands(rate, direction))
     scratch = torch._foreach_mul(param, each.operands(decay, param))
@@ -175,23 +161,15 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     exp_avg_sq = shards.load("exp_avg_sq")
     output_1 = shards.load("<output 1>")
-    d = group.d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = group.rate_18
-    beta = group.beta_19
     if not group.condition:
-        one_minus_beta = 1.0 - beta
+        one_minus_beta = 1.0 - group.beta
     if not group.eps_is_none:
-        d_times_eps = d * group.eps
-    if group.condition_2:
-        numel = group.numel
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
-    share = group.share_42
-    decay = group.decay_44
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
+        d_times_eps = group.d * group.eps
+    condition = group.condition_3 != 0.0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -199,35 +177,34 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     if group.condition:
         denom = output_1
     else:
-        x = torch._foreach_mul(grad, each.operands(d, grad))
-        exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(beta, exp_avg_sq))
+        x = torch._foreach_mul(grad, each.operands(group.d, grad))
+        denom = torch._foreach_mul(exp_avg_sq, each.operands(group.beta, exp_avg_sq))
         torch._foreach_mul_(x, x)
         torch._foreach_mul_(x, each.operands(one_minus_beta, x))
-        torch._foreach_add_(exp_avg_sq_2, x)
-        torch._foreach_sqrt_(exp_avg_sq_2)
-        denom = exp_avg_sq_2
+        torch._foreach_add_(denom, x)
+        torch._foreach_sqrt_(denom)
     if group.eps_is_none:
-        scratch = torch._foreach_mul(grad, each.operands(d, grad))
+        scratch = torch._foreach_mul(grad, each.operands(group.d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
         torch._foreach_mul_(direction, each.operands(group.direction_factor, direction))
     else:
-        direction = torch._foreach_mul(grad, each.operands(d, grad))
+        direction = torch._foreach_mul(grad, each.operands(group.d, grad))
         scratch = torch._foreach_add(denom, each.operands(d_times_eps, denom))
         torch._foreach_div_(direction, scratch)
     if group.condition_2:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
-    shards.kept["d"] = d
+    shards.kept["d"] = group.d
     shards.kept["p0_is_new"] = p0_is_new
     shards.kept["z_is_new"] = z_is_new
-    shards.kept["rate"] = rate
-    shards.kept["beta"] = beta
+    shards.kept["rate"] = group.rate
+    shards.kept["beta"] = group.beta
     shards.kept["one_minus_beta"] = one_minus_beta if not group.condition else None
     shards.kept["d_times_eps"] = d_times_eps if not group.eps_is_none else None
-    shards.kept["numel"] = numel if group.condition_2 else None
+    shards.kept["numel"] = group.numel if group.condition_2 else None
     shards.kept["condition"] = condition
     shards.kept["d_times_d_times_rsqrt_d0"] = d_times_d_times_rsqrt_d0
-    shards.kept["share"] = share
-    shards.kept["decay"] = decay
+    shards.kept["share"] = group.share
+    shards.kept["decay"] = group.decay
     shards.kept["param_factor"] = param_factor
     shards.kept["sum_square_direction"] = sum_square_direction if group.condition_2 else None
     return {}
@@ -284,19 +261,16 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         torch._foreach_div_(direction, scratch)
     if group.condition_2:
         torch._foreach_mul_(direction, each.operands(direction_factor, direction))
-    dividend = high
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -305,12 +279,10 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
+    s_2 = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(s_2, each.operands(d_times_d_times_rsqrt_d0, s_2))
     scratch = torch._foreach_mul(s, each.operands(group.memory, s))
-    torch._foreach_add_(sample, scratch)
-    s_2 = sample
+    torch._foreach_add_(s_2, scratch)
     s = each.apply(torch.where, each.tensors(condition, like), s_2, s)
     torch._foreach_mul_(direction, each.operands(rate, direction))
     scratch = torch._foreach_mul(param, each.operands(decay, param))
@@ -325,28 +297,18 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
 
 def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
-    d = group.d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
-        d_times_d = d * d
-        columns = group.columns
-        one_minus_beta = 1.0 - beta
-        rows = group.rows
+        d_times_d = group.d * group.d
+        one_minus_beta = 1.0 - group.beta
     else:
-        one_minus_beta = 1.0 - beta
+        one_minus_beta = 1.0 - group.beta
     if not group.eps_is_none:
-        d_times_eps = d * group.eps
-    if group.condition_2:
-        numel = group.numel
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
-    share = group.share_42
-    decay = group.decay_44
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
+        d_times_eps = group.d * group.eps
+    condition = group.condition_3 != 0.0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -354,22 +316,22 @@ def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards
     if group.condition:
         row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
         column_sum_square_grad = each.sum_of_squares(grad, axis=-2)
-    shards.kept["d"] = d
+    shards.kept["d"] = group.d
     shards.kept["p0_is_new"] = p0_is_new
     shards.kept["z_is_new"] = z_is_new
-    shards.kept["rate"] = rate
-    shards.kept["beta"] = beta
+    shards.kept["rate"] = group.rate
+    shards.kept["beta"] = group.beta
     shards.kept["d_times_d"] = d_times_d if group.condition else None
-    shards.kept["columns"] = columns if group.condition else None
+    shards.kept["columns"] = group.columns if group.condition else None
     shards.kept["one_minus_beta"] = one_minus_beta if group.condition else None
-    shards.kept["rows"] = rows if group.condition else None
+    shards.kept["rows"] = group.rows if group.condition else None
     shards.kept["one_minus_beta_2"] = one_minus_beta if not group.condition else None
     shards.kept["d_times_eps"] = d_times_eps if not group.eps_is_none else None
-    shards.kept["numel"] = numel if group.condition_2 else None
+    shards.kept["numel"] = group.numel if group.condition_2 else None
     shards.kept["condition"] = condition
     shards.kept["d_times_d_times_rsqrt_d0"] = d_times_d_times_rsqrt_d0
-    shards.kept["share"] = share
-    shards.kept["decay"] = decay
+    shards.kept["share"] = group.share
+    shards.kept["decay"] = group.decay
     shards.kept["param_factor"] = param_factor
     shards.kept["row_sum_square_grad"] = row_sum_square_grad if group.condition else None
     shards.kept["column_sum_square_grad"] = column_sum_square_grad if group.condition else None
@@ -389,17 +351,15 @@ def matrix_viewed_round_1(group: MatrixViewedGroup, step: Tensor, shards: Shards
         x = torch._foreach_div(row_sum_square_grad, each.operands(columns, row_sum_square_grad))
         torch._foreach_mul_(x, each.operands(d_times_d, x))
         torch._foreach_lerp_(exp_avg_sq_row, x, each.operands(one_minus_beta, exp_avg_sq_row))
-        rows_2 = exp_avg_sq_row
         if not group.scale_test:
-            column_sum_rows = each.apply(torch.sum, rows_2, dim=-2, keepdim=True)
-        sqrt_rows = torch._foreach_sqrt(rows_2)
+            column_sum_rows = each.apply(torch.sum, exp_avg_sq_row, dim=-2, keepdim=True)
+        sqrt_rows = torch._foreach_sqrt(exp_avg_sq_row)
         x = torch._foreach_div(column_sum_square_grad, each.operands(rows, column_sum_square_grad))
         torch._foreach_mul_(x, each.operands(d_times_d, x))
         torch._foreach_lerp_(exp_avg_sq_col, x, each.operands(one_minus_beta, exp_avg_sq_col))
-        columns = exp_avg_sq_col
     shards.kept["column_sum_rows"] = column_sum_rows if group.condition and not group.scale_test else None
     shards.kept["sqrt_rows"] = sqrt_rows if group.condition else None
-    shards.kept["columns_2"] = each.apply(torch.clone, columns) if group.condition else None
+    shards.kept["columns_2"] = each.apply(torch.clone, exp_avg_sq_col) if group.condition else None
     return {
         "exp_avg_sq_row": exp_avg_sq_row if group.condition else None,
         "exp_avg_sq_col": exp_avg_sq_col if group.condition else None,
@@ -435,12 +395,11 @@ def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards
         denom = torch._foreach_mul(sqrt_rows, denom_factor)
     else:
         x = torch._foreach_mul(grad, each.operands(d, grad))
-        exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(beta, exp_avg_sq))
+        denom = torch._foreach_mul(exp_avg_sq, each.operands(beta, exp_avg_sq))
         torch._foreach_mul_(x, x)
         torch._foreach_mul_(x, each.operands(one_minus_beta, x))
-        torch._foreach_add_(exp_avg_sq_2, x)
-        torch._foreach_sqrt_(exp_avg_sq_2)
-        denom = exp_avg_sq_2
+        torch._foreach_add_(denom, x)
+        torch._foreach_sqrt_(denom)
     if group.eps_is_none:
         scratch = torch._foreach_mul(grad, each.operands(d, grad))
         direction = each.apply(torch.atan2, scratch, denom)
@@ -508,19 +467,16 @@ def matrix_viewed_round_3(group: MatrixViewedGroup, step: Tensor, shards: Shards
         torch._foreach_div_(direction, denom)
     if group.condition_2:
         torch._foreach_mul_(direction, each.operands(direction_factor, direction))
-    dividend = high
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -529,12 +485,10 @@ def matrix_viewed_round_3(group: MatrixViewedGroup, step: Tensor, shards: Shards
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
+    s_2 = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(s_2, each.operands(d_times_d_times_rsqrt_d0, s_2))
     scratch = torch._foreach_mul(s, each.operands(group.memory, s))
-    torch._foreach_add_(sample, scratch)
-    s_2 = sample
+    torch._foreach_add_(s_2, scratch)
     s = each.apply(torch.where, each.tensors(condition, like), s_2, s)
     torch._foreach_mul_(direction, each.operands(rate, direction))
     scratch = torch._foreach_mul(param, each.operands(decay, param))

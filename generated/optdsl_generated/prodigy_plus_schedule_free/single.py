@@ -36,35 +36,28 @@ def update_vector(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    rate = group.rate_18
-    beta = group.beta_19
-    x = grad.mul(d)
-    one_minus_beta = 1.0 - beta
-    exp_avg_sq.mul_(beta).addcmul_(x, x, value=ops.fit(one_minus_beta, like))
+    x = grad.mul(group.d)
+    one_minus_beta = 1.0 - group.beta
+    exp_avg_sq.mul_(group.beta).addcmul_(x, x, value=ops.fit(one_minus_beta, like))
     denom = exp_avg_sq.sqrt()
     if group.eps_is_none:
-        direction = torch.atan2(grad.mul(d), denom).mul_(group.direction_factor)
+        direction = torch.atan2(grad.mul(group.d), denom).mul_(group.direction_factor)
     else:
-        d_times_eps = d * group.eps
-        direction = grad.mul(d).div_(denom.add_(d_times_eps))
+        d_times_eps = group.d * group.eps
+        direction = grad.mul(group.d).div_(denom.add_(d_times_eps))
     if group.condition:
         sum_square_direction = ops.sum_of_squares(direction).item()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction.mul_(direction_factor)
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+    if group.condition_2 != 0.0:
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -72,16 +65,14 @@ def update_vector(
             ops.tensor(0.0, like),
         )
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
         sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
         sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
         s = sample.add_(s, alpha=ops.fit(group.memory, like))
-    share = group.share_42
-    decay = group.decay_44
-    direction.mul_(rate).add_(param, alpha=ops.fit(decay, like))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param = param.lerp(z, ops.fit(share, like)).add_(direction, alpha=ops.fit(param_factor, like))
+    direction.mul_(group.rate).add_(param, alpha=ops.fit(group.decay, like))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = param.lerp(z, ops.fit(group.share, like)).add_(direction, alpha=ops.fit(param_factor, like))
     z = z.sub(direction)
     return (param, p0.clone(), s, exp_avg_sq, z, high, low)
 
@@ -126,38 +117,31 @@ def update_matrix(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
         denom = output_1
     else:
-        x = grad.mul(d)
-        one_minus_beta = 1.0 - beta
-        exp_avg_sq.mul_(beta).addcmul_(x, x, value=ops.fit(one_minus_beta, like))
+        x = grad.mul(group.d)
+        one_minus_beta = 1.0 - group.beta
+        exp_avg_sq.mul_(group.beta).addcmul_(x, x, value=ops.fit(one_minus_beta, like))
         denom = exp_avg_sq.sqrt()
     if group.eps_is_none:
-        direction = torch.atan2(grad.mul(d), denom).mul_(group.direction_factor)
+        direction = torch.atan2(grad.mul(group.d), denom).mul_(group.direction_factor)
     else:
-        d_times_eps = d * group.eps
-        direction = grad.mul(d).div_(denom.add(d_times_eps))
+        d_times_eps = group.d * group.eps
+        direction = grad.mul(group.d).div_(denom.add(d_times_eps))
     if group.condition_2:
         sum_square_direction = ops.sum_of_squares(direction).item()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction.mul_(direction_factor)
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+    if group.condition_3 != 0.0:
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -165,16 +149,14 @@ def update_matrix(
             ops.tensor(0.0, like),
         )
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
         sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
         sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
         s = sample.add_(s, alpha=ops.fit(group.memory, like))
-    share = group.share_42
-    decay = group.decay_44
-    direction.mul_(rate).add_(param, alpha=ops.fit(decay, like))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param = param.lerp(z, ops.fit(share, like)).add_(direction, alpha=ops.fit(param_factor, like))
+    direction.mul_(group.rate).add_(param, alpha=ops.fit(group.decay, like))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = param.lerp(z, ops.fit(group.share, like)).add_(direction, alpha=ops.fit(param_factor, like))
     z = z.sub(direction)
     return (param, p0.clone(), s, exp_avg_sq, z, high, low, input_1, output_1)
 
@@ -198,58 +180,47 @@ def update_matrix_viewed(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     p0_is_new = step == 1.0
     if p0_is_new:
         p0 = param
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
-        d_times_d = d * d
+        d_times_d = group.d * group.d
         row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-        columns = group.columns
-        x = row_sum_square_grad.div_(columns).mul_(d_times_d)
-        one_minus_beta = 1.0 - beta
+        x = row_sum_square_grad.div_(group.columns).mul_(d_times_d)
+        one_minus_beta = 1.0 - group.beta
         exp_avg_sq_row.lerp_(x, ops.fit(one_minus_beta, like))
-        rows = exp_avg_sq_row
         column_sum_square_grad = ops.sum_of_squares(grad, axis=-2)
-        rows_2 = group.rows
-        x = column_sum_square_grad.div_(rows_2).mul_(d_times_d)
+        x = column_sum_square_grad.div_(group.rows).mul_(d_times_d)
         exp_avg_sq_col.lerp_(x, ops.fit(one_minus_beta, like))
-        columns = exp_avg_sq_col
         if group.scale_test:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
-            column_sum_rows = rows.sum(-2, keepdim=True)
-            column_sum_rows_over_rows = column_sum_rows.div_(rows_2)
+            column_sum_rows = exp_avg_sq_row.sum(-2, keepdim=True)
+            column_sum_rows_over_rows = column_sum_rows.div_(group.rows)
             scale = ops.spread(column_sum_rows_over_rows, like, "column")
-        sqrt_rows = rows.sqrt()
-        denom_factor = columns.div(scale.add(1e-30)).sqrt_()
+        sqrt_rows = exp_avg_sq_row.sqrt()
+        denom_factor = exp_avg_sq_col.div(scale.add(1e-30)).sqrt_()
         denom = sqrt_rows.mul(denom_factor)
     else:
-        x = grad.mul(d)
-        one_minus_beta = 1.0 - beta
-        exp_avg_sq.mul_(beta).addcmul_(x, x, value=ops.fit(one_minus_beta, like))
+        x = grad.mul(group.d)
+        one_minus_beta = 1.0 - group.beta
+        exp_avg_sq.mul_(group.beta).addcmul_(x, x, value=ops.fit(one_minus_beta, like))
         denom = exp_avg_sq.sqrt()
     if group.eps_is_none:
-        direction = torch.atan2(grad.mul(d), denom).mul_(group.direction_factor)
+        direction = torch.atan2(grad.mul(group.d), denom).mul_(group.direction_factor)
     else:
-        d_times_eps = d * group.eps
-        direction = grad.mul(d).div_(denom.add_(d_times_eps))
+        d_times_eps = group.d * group.eps
+        direction = grad.mul(group.d).div_(denom.add_(d_times_eps))
     if group.condition_2:
         sum_square_direction = ops.sum_of_squares(direction).item()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction.mul_(direction_factor)
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+    if group.condition_3 != 0.0:
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -257,16 +228,14 @@ def update_matrix_viewed(
             ops.tensor(0.0, like),
         )
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
         sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
         sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
         s = sample.add_(s, alpha=ops.fit(group.memory, like))
-    share = group.share_42
-    decay = group.decay_44
-    direction.mul_(rate).add_(param, alpha=ops.fit(decay, like))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param = param.lerp(z, ops.fit(share, like)).add_(direction, alpha=ops.fit(param_factor, like))
+    direction.mul_(group.rate).add_(param, alpha=ops.fit(group.decay, like))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = param.lerp(z, ops.fit(group.share, like)).add_(direction, alpha=ops.fit(param_factor, like))
     z = z.sub(direction)
     return (param, p0.clone(), s, exp_avg_sq_row, exp_avg_sq_col, exp_avg_sq, z, high, low)
 
@@ -289,45 +258,37 @@ def update_vector_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = torch.where(ops.tensor(p0_is_new, like), param, p0)
     z_is_new = step == 1.0
     z = torch.where(ops.tensor(z_is_new, like), param, z)
-    rate = group.rate_18
-    beta = group.beta_19
-    x = grad.mul(d)
-    one_minus_beta = 1.0 - beta
-    exp_avg_sq.mul_(beta).add_(x.square_().mul_(one_minus_beta))
+    x = grad.mul(group.d)
+    one_minus_beta = 1.0 - group.beta
+    exp_avg_sq.mul_(group.beta).add_(x.square_().mul_(one_minus_beta))
     denom = exp_avg_sq.sqrt()
     if group.eps_is_none:
-        direction = torch.atan2(grad.mul(d), denom).mul_(group.direction_factor)
+        direction = torch.atan2(grad.mul(group.d), denom).mul_(group.direction_factor)
     else:
-        d_times_eps = d * group.eps
-        direction = grad.mul(d).div_(denom.add_(d_times_eps))
+        d_times_eps = group.d * group.eps
+        direction = grad.mul(group.d).div_(denom.add_(d_times_eps))
     if group.condition:
         sum_square_direction = ops.sum_of_squares(direction).double()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction.mul_(direction_factor)
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
-    dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+    condition = group.condition_2 != 0.0
+    dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
     dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
     x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
     x = torch.where(x_test, grad, ops.tensor(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
     sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
     sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
     s_2 = sample.add_(s.mul(group.memory))
     s = torch.where(ops.tensor(condition, like), s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    direction.mul_(rate).add_(param.mul(decay))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param.lerp_(z, ops.fit(share, like)).add_(direction.mul(param_factor))
+    direction.mul_(group.rate).add_(param.mul(group.decay))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param.lerp_(z, ops.fit(group.share, like)).add_(direction.mul(param_factor))
     z.sub_(direction)
     return (param, p0, s, exp_avg_sq, z, high, low)
 
@@ -374,48 +335,40 @@ def update_matrix_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = torch.where(ops.tensor(p0_is_new, like), param, p0)
     z_is_new = step == 1.0
     z = torch.where(ops.tensor(z_is_new, like), param, z)
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
         denom = output_1
     else:
-        x = grad.mul(d)
-        one_minus_beta = 1.0 - beta
-        exp_avg_sq.mul_(beta).add_(x.square_().mul_(one_minus_beta))
+        x = grad.mul(group.d)
+        one_minus_beta = 1.0 - group.beta
+        exp_avg_sq.mul_(group.beta).add_(x.square_().mul_(one_minus_beta))
         denom = exp_avg_sq.sqrt()
     if group.eps_is_none:
-        direction = torch.atan2(grad.mul(d), denom).mul_(group.direction_factor)
+        direction = torch.atan2(grad.mul(group.d), denom).mul_(group.direction_factor)
     else:
-        d_times_eps = d * group.eps
-        direction = grad.mul(d).div_(denom.add(d_times_eps))
+        d_times_eps = group.d * group.eps
+        direction = grad.mul(group.d).div_(denom.add(d_times_eps))
     if group.condition_2:
         sum_square_direction = ops.sum_of_squares(direction).double()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction.mul_(direction_factor)
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
-    dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+    condition = group.condition_3 != 0.0
+    dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
     dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
     x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
     x = torch.where(x_test, grad, ops.tensor(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
     sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
     sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
     s_2 = sample.add_(s.mul(group.memory))
     s = torch.where(ops.tensor(condition, like), s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    direction.mul_(rate).add_(param.mul(decay))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param.lerp_(z, ops.fit(share, like)).add_(direction.mul(param_factor))
+    direction.mul_(group.rate).add_(param.mul(group.decay))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param.lerp_(z, ops.fit(group.share, like)).add_(direction.mul(param_factor))
     z.sub_(direction)
     return (param, p0, s, exp_avg_sq, z, high, low, input_1, output_1)
 
@@ -440,67 +393,55 @@ def update_matrix_viewed_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     p0_is_new = step == 1.0
     p0 = torch.where(ops.tensor(p0_is_new, like), param, p0)
     z_is_new = step == 1.0
     z = torch.where(ops.tensor(z_is_new, like), param, z)
-    rate = group.rate_18
-    beta = group.beta_19
     if group.condition:
-        d_times_d = d * d
+        d_times_d = group.d * group.d
         row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-        columns = group.columns
-        x = row_sum_square_grad.div_(columns).mul_(d_times_d)
-        one_minus_beta = 1.0 - beta
+        x = row_sum_square_grad.div_(group.columns).mul_(d_times_d)
+        one_minus_beta = 1.0 - group.beta
         exp_avg_sq_row.lerp_(x, ops.fit(one_minus_beta, like))
-        rows = exp_avg_sq_row
         column_sum_square_grad = ops.sum_of_squares(grad, axis=-2)
-        rows_2 = group.rows
-        x = column_sum_square_grad.div_(rows_2).mul_(d_times_d)
+        x = column_sum_square_grad.div_(group.rows).mul_(d_times_d)
         exp_avg_sq_col.lerp_(x, ops.fit(one_minus_beta, like))
-        columns = exp_avg_sq_col
         if group.scale_test:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
-            column_sum_rows = rows.sum(-2, keepdim=True)
-            column_sum_rows_over_rows = column_sum_rows.div_(rows_2)
+            column_sum_rows = exp_avg_sq_row.sum(-2, keepdim=True)
+            column_sum_rows_over_rows = column_sum_rows.div_(group.rows)
             scale = ops.spread(column_sum_rows_over_rows, like, "column")
-        sqrt_rows = rows.sqrt()
-        denom_factor = columns.div(scale.add(1e-30)).sqrt_()
+        sqrt_rows = exp_avg_sq_row.sqrt()
+        denom_factor = exp_avg_sq_col.div(scale.add(1e-30)).sqrt_()
         denom = sqrt_rows.mul(denom_factor)
     else:
-        x = grad.mul(d)
-        one_minus_beta = 1.0 - beta
-        exp_avg_sq.mul_(beta).add_(x.square_().mul_(one_minus_beta))
+        x = grad.mul(group.d)
+        one_minus_beta = 1.0 - group.beta
+        exp_avg_sq.mul_(group.beta).add_(x.square_().mul_(one_minus_beta))
         denom = exp_avg_sq.sqrt()
     if group.eps_is_none:
-        direction = torch.atan2(grad.mul(d), denom).mul_(group.direction_factor)
+        direction = torch.atan2(grad.mul(group.d), denom).mul_(group.direction_factor)
     else:
-        d_times_eps = d * group.eps
-        direction = grad.mul(d).div_(denom.add_(d_times_eps))
+        d_times_eps = group.d * group.eps
+        direction = grad.mul(group.d).div_(denom.add_(d_times_eps))
     if group.condition_2:
         sum_square_direction = ops.sum_of_squares(direction).double()
-        numel = group.numel
-        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
+        direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, group.numel)), 1.0))
         direction.mul_(direction_factor)
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
-    dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+    condition = group.condition_3 != 0.0
+    dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
     dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
     x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
     x = torch.where(x_test, grad, ops.tensor(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
     sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
     sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
     s_2 = sample.add_(s.mul(group.memory))
     s = torch.where(ops.tensor(condition, like), s_2, s)
-    share = group.share_42
-    decay = group.decay_44
-    direction.mul_(rate).add_(param.mul(decay))
-    param_factor = 1.0 * (group.beta1 * (1.0 - share) - 1.0)
-    param.lerp_(z, ops.fit(share, like)).add_(direction.mul(param_factor))
+    direction.mul_(group.rate).add_(param.mul(group.decay))
+    param_factor = 1.0 * (group.beta1 * (1.0 - group.share) - 1.0)
+    param.lerp_(z, ops.fit(group.share, like)).add_(direction.mul(param_factor))
     z.sub_(direction)
     return (param, p0, s, exp_avg_sq_row, exp_avg_sq_col, exp_avg_sq, z, high, low)

@@ -271,29 +271,24 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr, EPS_IS_NONE:
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, VectorNumbers.d_1, tl.float64)
-    rate_18 = memory.number(numbers, entry, VectorNumbers.rate_18, tl.float64)
-    beta_19 = memory.number(numbers, entry, VectorNumbers.beta_19, tl.float64)
+    d = memory.number(numbers, entry, VectorNumbers.d_1, tl.float64)
+    rate = memory.number(numbers, entry, VectorNumbers.rate_18, tl.float64)
+    beta = memory.number(numbers, entry, VectorNumbers.beta_19, tl.float64)
     eps = memory.number(numbers, entry, VectorNumbers.eps, tl.float64)
     numel = memory.number(numbers, entry, VectorNumbers.numel, tl.float64)
     condition_21 = memory.number(numbers, entry, VectorNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, VectorNumbers.rsqrt_d0, tl.float64)
-    share_42 = memory.number(numbers, entry, VectorNumbers.share_42, tl.float64)
-    decay_44 = memory.number(numbers, entry, VectorNumbers.decay_44, tl.float64)
+    share = memory.number(numbers, entry, VectorNumbers.share_42, tl.float64)
+    decay = memory.number(numbers, entry, VectorNumbers.decay_44, tl.float64)
     beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
 
-    d = d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = rate_18
-    beta = beta_19
     one_minus_beta = 1.0 - beta
     if not EPS_IS_NONE:
         d_times_eps = d * eps
     condition = condition_21 != 0.0
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    share = share_42
-    decay = decay_44
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, VectorFields.d, d)
@@ -460,8 +455,7 @@ def vector_element_1(
         if CONDITION:
             direction = direction * direction_factor_2
         high = rounding.indexed(seed, "high", at_index, config, draw=0)
-        dividend = high
-        dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+        dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
         low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -547,30 +541,25 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, MatrixNumbers.d_1, tl.float64)
-    rate_18 = memory.number(numbers, entry, MatrixNumbers.rate_18, tl.float64)
-    beta_19 = memory.number(numbers, entry, MatrixNumbers.beta_19, tl.float64)
+    d = memory.number(numbers, entry, MatrixNumbers.d_1, tl.float64)
+    rate = memory.number(numbers, entry, MatrixNumbers.rate_18, tl.float64)
+    beta = memory.number(numbers, entry, MatrixNumbers.beta_19, tl.float64)
     eps = memory.number(numbers, entry, MatrixNumbers.eps, tl.float64)
     numel = memory.number(numbers, entry, MatrixNumbers.numel, tl.float64)
     condition_21 = memory.number(numbers, entry, MatrixNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, MatrixNumbers.rsqrt_d0, tl.float64)
-    share_42 = memory.number(numbers, entry, MatrixNumbers.share_42, tl.float64)
-    decay_44 = memory.number(numbers, entry, MatrixNumbers.decay_44, tl.float64)
+    share = memory.number(numbers, entry, MatrixNumbers.share_42, tl.float64)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay_44, tl.float64)
     beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, tl.float64)
 
-    d = d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = rate_18
-    beta = beta_19
     if not CONDITION:
         one_minus_beta = 1.0 - beta
     if not EPS_IS_NONE:
         d_times_eps = d * eps
     condition = condition_21 != 0.0
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    share = share_42
-    decay = decay_44
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, MatrixFields.d, d)
@@ -628,7 +617,7 @@ def matrix_element_0(
         at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            denom = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
         else:
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
 
@@ -636,9 +625,7 @@ def matrix_element_0(
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if CONDITION:
-            denom = output_1
-        else:
+        if not CONDITION:
             x = d * grad
             exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
             denom = ops.sqrt(exp_avg_sq)
@@ -736,16 +723,14 @@ def matrix_element_1(
             exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
         z = memory.load_elements(z_slot, at_param, MatrixFields.z, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            denom = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         z = tl.where(z_is_new, param, z)
-        if CONDITION:
-            denom = output_1
-        else:
+        if not CONDITION:
             x = d * grad
             exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
             denom = ops.sqrt(exp_avg_sq)
@@ -756,8 +741,7 @@ def matrix_element_1(
         if CONDITION_2:
             direction = direction * direction_factor_2
         high = rounding.indexed(seed, "high", at_index, config, draw=0)
-        dividend = high
-        dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+        dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
         low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -796,24 +780,21 @@ def matrix_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
-    rate_18 = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
-    beta_19 = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
+    d = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
+    rate = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
+    beta = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
     columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
     rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
     eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, tl.float64)
     numel = memory.number(numbers, entry, MatrixViewedNumbers.numel, tl.float64)
     condition_21 = memory.number(numbers, entry, MatrixViewedNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, MatrixViewedNumbers.rsqrt_d0, tl.float64)
-    share_42 = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
-    decay_44 = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
+    share = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
     beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
 
-    d = d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = rate_18
-    beta = beta_19
     if CONDITION:
         d_times_d = d * d
         one_minus_beta = 1.0 - beta
@@ -823,8 +804,6 @@ def matrix_viewed_tensor_0(
         d_times_eps = d * eps
     condition = condition_21 != 0.0
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    share = share_42
-    decay = decay_44
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, MatrixViewedFields.d, d)
@@ -921,17 +900,16 @@ def matrix_viewed_row_1(
     if CONDITION:
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
-        rows = exp_avg_sq_row
         if not SCALE_TEST:
             reductions.write(
                 reductions.destination(entry, MatrixViewedFields.column_sum_rows, config),
                 "sum",
                 "matrix",
                 tile,
-                rows,
+                exp_avg_sq_row,
                 at_row,
             )
-        sqrt_rows = ops.sqrt(rows)
+        sqrt_rows = ops.sqrt(exp_avg_sq_row)
 
     if CONDITION:
         memory.store(sqrt_rows_buffer, at_row, sqrt_rows, config)
@@ -964,10 +942,9 @@ def matrix_viewed_column_1(table, programs, numbers, config: tl.constexpr, CONDI
     if CONDITION:
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
-        columns = exp_avg_sq_col
 
     if CONDITION:
-        memory.store(columns_2_buffer, at_column, columns, config)
+        memory.store(columns_2_buffer, at_column, exp_avg_sq_col, config)
     tl.debug_barrier()
     if CONDITION:
         memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -1210,8 +1187,7 @@ def matrix_viewed_element_3(
         if CONDITION_2:
             direction = direction * direction_factor_2
         high = rounding.indexed(seed, "high", at_index, config, draw=0)
-        dividend = high
-        dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+        dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
         low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -1250,24 +1226,21 @@ def matrix_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
-    rate_18 = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
-    beta_19 = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
+    d = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
+    rate = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
+    beta = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
     columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
     rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
     eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, tl.float64)
     numel = memory.number(numbers, entry, MatrixViewedNumbers.numel, tl.float64)
     condition_21 = memory.number(numbers, entry, MatrixViewedNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, MatrixViewedNumbers.rsqrt_d0, tl.float64)
-    share_42 = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
-    decay_44 = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
+    share = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
     beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
 
-    d = d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = rate_18
-    beta = beta_19
     if CONDITION:
         d_times_d = d * d
         one_minus_beta = 1.0 - beta
@@ -1277,8 +1250,6 @@ def matrix_viewed_small_tensor_0(
         d_times_eps = d * eps
     condition = condition_21 != 0.0
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    share = share_42
-    decay = decay_44
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, MatrixViewedSmallFields.d, d)
@@ -1362,19 +1333,17 @@ def matrix_viewed_small_matrices_0(
         column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
-        rows_2 = exp_avg_sq_row
         if not SCALE_TEST:
-            column_sum_rows = reductions.along("sum", rows_2, at_row, config, axis=-2)
-        sqrt_rows = ops.sqrt(rows_2)
+            column_sum_rows = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
+        sqrt_rows = ops.sqrt(exp_avg_sq_row)
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
-        columns = exp_avg_sq_col
         if SCALE_TEST:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
             column_sum_rows_over_rows = ops.div(column_sum_rows, rows)
             scale = column_sum_rows_over_rows
-        denom_factor = ops.sqrt(ops.div(columns, scale + ops.constant(1e-30, config.work)))
+        denom_factor = ops.sqrt(ops.div(exp_avg_sq_col, scale + ops.constant(1e-30, config.work)))
         denom = sqrt_rows * denom_factor
     else:
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedSmallFields.exp_avg_sq, config)
@@ -1491,19 +1460,17 @@ def matrix_viewed_small_matrices_1(
         column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
-        rows_2 = exp_avg_sq_row
         if not SCALE_TEST:
-            column_sum_rows = reductions.along("sum", rows_2, at_row, config, axis=-2)
-        sqrt_rows = ops.sqrt(rows_2)
+            column_sum_rows = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
+        sqrt_rows = ops.sqrt(exp_avg_sq_row)
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
-        columns = exp_avg_sq_col
         if SCALE_TEST:
-            scale = columns
+            scale = exp_avg_sq_col
         else:
             column_sum_rows_over_rows = ops.div(column_sum_rows, rows)
             scale = column_sum_rows_over_rows
-        denom_factor = ops.sqrt(ops.div(columns, scale + ops.constant(1e-30, config.work)))
+        denom_factor = ops.sqrt(ops.div(exp_avg_sq_col, scale + ops.constant(1e-30, config.work)))
     param = memory.load_elements(param_slot, at_param, MatrixViewedSmallFields.param, config)
     s = memory.load_elements(s_slot, at_param, MatrixViewedSmallFields.s, config)
     if not CONDITION:
@@ -1523,8 +1490,7 @@ def matrix_viewed_small_matrices_1(
     if CONDITION_2:
         direction = direction * direction_factor_2
     high = rounding.indexed(seed, "high", at_index, config, draw=0)
-    dividend = high
-    dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+    dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
     low = rounding.indexed(seed, "low", at_index, config, draw=0)
     dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
     x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -1566,24 +1532,21 @@ def matrix_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
-    rate_18 = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
-    beta_19 = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
+    d = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
+    rate = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
+    beta = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
     columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
     rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
     eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, tl.float64)
     numel = memory.number(numbers, entry, MatrixViewedNumbers.numel, tl.float64)
     condition_21 = memory.number(numbers, entry, MatrixViewedNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, MatrixViewedNumbers.rsqrt_d0, tl.float64)
-    share_42 = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
-    decay_44 = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
+    share = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
     beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
 
-    d = d_1
     p0_is_new = step == 1.0
     z_is_new = step == 1.0
-    rate = rate_18
-    beta = beta_19
     if CONDITION:
         d_times_d = d * d
         one_minus_beta = 1.0 - beta
@@ -1593,8 +1556,6 @@ def matrix_viewed_transposed_tensor_0(
         d_times_eps = d * eps
     condition = condition_21 != 0.0
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    share = share_42
-    decay = decay_44
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, MatrixViewedTransposedFields.d, d)
@@ -1698,17 +1659,16 @@ def matrix_viewed_transposed_column_1(
     if CONDITION:
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
-        rows = exp_avg_sq_row
         if not SCALE_TEST:
             reductions.write(
                 reductions.destination(entry, MatrixViewedTransposedFields.column_sum_rows, config),
                 "sum",
                 "matrix",
                 tile,
-                rows,
+                exp_avg_sq_row,
                 at_column,
             )
-        sqrt_rows = ops.sqrt(rows)
+        sqrt_rows = ops.sqrt(exp_avg_sq_row)
 
     if CONDITION:
         memory.store(sqrt_rows_buffer, at_column, sqrt_rows, config)
@@ -1746,10 +1706,9 @@ def matrix_viewed_transposed_row_1(table, programs, numbers, config: tl.constexp
     if CONDITION:
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
-        columns = exp_avg_sq_col
 
     if CONDITION:
-        memory.store(columns_2_buffer, at_row, columns, config)
+        memory.store(columns_2_buffer, at_row, exp_avg_sq_col, config)
     tl.debug_barrier()
     if CONDITION:
         memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col, config)
@@ -1999,8 +1958,7 @@ def matrix_viewed_transposed_element_3(
         if CONDITION_2:
             direction = direction * direction_factor_2
         high = rounding.indexed(seed, "high", at_index, config, draw=0)
-        dividend = high
-        dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+        dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
         low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0

@@ -37,20 +37,17 @@ def update_any(
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     faded = ops.power(group.beta2, step)
     rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
-    condition = rho > 5.0
-    if condition:
+    if rho > 5.0:
         rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
         param_factor = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-        scratch = torch._foreach_sqrt(v)
+        scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
-        torch._foreach_addcdiv_(param, m, scratch, value=each.numbers(-param_factor, param))
+        torch._foreach_addcdiv_(param, exp_avg, scratch, value=each.numbers(-param_factor, param))
     else:
-        torch._foreach_add_(param, m, alpha=each.numbers(-step_size, param))
+        torch._foreach_add_(param, exp_avg, alpha=each.numbers(-step_size, param))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -79,19 +76,17 @@ def update_any_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     faded = ops.power(group.beta2, step)
     rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
     condition = rho > 5.0
     rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
     param_factor = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-    scratch = torch._foreach_mul(m, each.operands(param_factor, m))
-    scratch_2 = torch._foreach_sqrt(v)
+    scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
+    scratch_2 = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_add_(scratch_2, each.operands(group.eps, scratch_2))
     param_2 = torch._foreach_addcdiv(param, scratch, scratch_2, value=-1.0)
-    scratch = torch._foreach_mul(m, each.operands(step_size, m))
+    scratch = torch._foreach_mul(exp_avg, each.operands(step_size, exp_avg))
     torch._foreach_sub_(param, scratch)
     param = each.apply(torch.where, each.tensors(condition, like), param_2, param)
     return (param, exp_avg, exp_avg_sq)

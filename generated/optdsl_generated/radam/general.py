@@ -30,8 +30,6 @@ def update_any(
         grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     faded = ops.power(group.beta2, step)
     rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
@@ -52,13 +50,13 @@ def update_any(
     param_2 = (
         ops.only_where(condition, param)
         - ops.div(
-            param_factor * ops.only_where(condition, m),
-            ops.sqrt(ops.only_where(condition, v)) + ops.only_where(condition, group.eps),
+            param_factor * ops.only_where(condition, exp_avg),
+            ops.sqrt(ops.only_where(condition, exp_avg_sq)) + ops.only_where(condition, group.eps),
         )
     )
     param = (
         ops.only_where(ops.negation(condition), param)
-        - ops.only_where(ops.negation(condition), step_size) * ops.only_where(ops.negation(condition), m)
+        - ops.only_where(ops.negation(condition), step_size) * ops.only_where(ops.negation(condition), exp_avg)
     )
     param = ops.where(condition, param_2, param)
     return (param, exp_avg, exp_avg_sq)

@@ -105,10 +105,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real m = exp_avg;
-                real v = exp_avg_sq;
-                real param_2 = param - param_factor * m / (op_sqrt(v) + eps);
-                param = param - step_size * m;
+                real param_2 = param - param_factor * exp_avg / (op_sqrt(exp_avg_sq) + eps);
+                param = param - step_size * exp_avg;
                 param = condition ? param_2 : param;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));

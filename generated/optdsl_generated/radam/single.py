@@ -32,18 +32,15 @@ def update_any(
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     faded = ops.power(group.beta2, step)
     rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
-    condition = rho > 5.0
-    if condition:
+    if rho > 5.0:
         rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
         param_factor = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-        param.addcdiv_(m, v.sqrt().add_(group.eps), value=ops.fit(-param_factor, like))
+        param.addcdiv_(exp_avg, exp_avg_sq.sqrt().add_(group.eps), value=ops.fit(-param_factor, like))
     else:
-        param.add_(m, alpha=ops.fit(-step_size, like))
+        param.add_(exp_avg, alpha=ops.fit(-step_size, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -63,15 +60,13 @@ def update_any_capturable(
         grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     faded = ops.power(group.beta2, step)
     rho = group.rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
     condition = rho > 5.0
     rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * group.rho_inf, group.rectifier_factor * rho))
     param_factor = step_size * rectifier * ops.sqrt(1.0 - ops.power(group.beta2, step))
-    param_2 = param.addcdiv(m.mul(param_factor), v.sqrt().add_(group.eps), value=-1.0)
-    param.sub_(m.mul(step_size))
+    param_2 = param.addcdiv(exp_avg.mul(param_factor), exp_avg_sq.sqrt().add_(group.eps), value=-1.0)
+    param.sub_(exp_avg.mul(step_size))
     param = torch.where(ops.tensor(condition, like), param_2, param)
     return (param, exp_avg, exp_avg_sq)

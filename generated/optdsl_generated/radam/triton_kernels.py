@@ -115,10 +115,8 @@ def any_element_0(
             grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        param_2 = param - ops.div(param_factor * m, ops.sqrt(v) + eps)
-        param = param - step_size * m
+        param_2 = param - ops.div(param_factor * exp_avg, ops.sqrt(exp_avg_sq) + eps)
+        param = param - step_size * exp_avg
         param = tl.where(condition, param_2, param)
 
         words = rounding.words(seed, at_index, stored_grad, config)

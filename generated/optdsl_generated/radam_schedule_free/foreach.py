@@ -27,29 +27,21 @@ def update_any(
     z_is_new = step == 1.0
     if z_is_new:
         z = param
-    k = group.k_4
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
-    new_v = exp_avg_sq
-    v = new_v
-    condition_7 = group.condition_7
-    condition = condition_7 != 0.0
-    if condition:
-        sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, k))
+    if group.condition != 0.0:
+        sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, group.k))
         # The root comes first: v over a small correction can overflow.
-        denominator = torch._foreach_sqrt(v)
+        denominator = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_div_(denominator, each.numbers(sqrt_one_minus_beta2_to_k, denominator))
         torch._foreach_add_(denominator, each.numbers(group.eps, denominator))
         grad = torch._foreach_div(grad, denominator)
-    rate = group.rate_12
     if group.has_weight_decay:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
-    share = group.share_17
-    param_factor = rate * (group.beta1 * (1.0 - share) - 1.0)
-    scratch = torch._foreach_lerp(param, z, each.numbers(share, param))
-    torch._foreach_add_(scratch, grad, alpha=each.numbers(param_factor, scratch))
-    param = scratch
-    z = torch._foreach_add(z, grad, alpha=each.numbers(-rate, z))
+    param_factor = group.rate * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = torch._foreach_lerp(param, z, each.numbers(group.share, param))
+    torch._foreach_add_(param, grad, alpha=each.numbers(param_factor, param))
+    z = torch._foreach_add(z, grad, alpha=each.numbers(-group.rate, z))
     return (param, z, exp_avg_sq)
 
 
@@ -64,31 +56,25 @@ def update_any_capturable(
         grad = torch._foreach_neg(grad)
     z_is_new = step == 1.0
     z = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
-    k = group.k_4
     torch._foreach_mul_(exp_avg_sq, each.operands(group.beta2, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
-    new_v = exp_avg_sq
-    v = new_v
-    condition_7 = group.condition_7
-    condition = condition_7 != 0.0
-    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, k))
+    condition = group.condition != 0.0
+    sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - ops.power(group.beta2, group.k))
     # The root comes first: v over a small correction can overflow.
-    denominator = torch._foreach_sqrt(v)
+    denominator = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denominator, each.operands(sqrt_one_minus_beta2_to_k, denominator))
     torch._foreach_add_(denominator, each.operands(group.eps, denominator))
     grad_2 = torch._foreach_div(grad, denominator)
     grad = each.apply(torch.where, each.tensors(condition, like), grad_2, grad)
-    rate = group.rate_12
     if group.has_weight_decay:
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         torch._foreach_add_(grad, scratch)
-    share = group.share_17
-    param_factor = rate * (group.beta1 * (1.0 - share) - 1.0)
-    torch._foreach_lerp_(param, z, each.operands(share, param))
+    param_factor = group.rate * (group.beta1 * (1.0 - group.share) - 1.0)
+    torch._foreach_lerp_(param, z, each.operands(group.share, param))
     scratch = torch._foreach_mul(grad, each.operands(param_factor, grad))
     torch._foreach_add_(param, scratch)
-    torch._foreach_mul_(grad, each.operands(rate, grad))
+    torch._foreach_mul_(grad, each.operands(group.rate, grad))
     torch._foreach_sub_(z, grad)
     return (param, z, exp_avg_sq)

@@ -24,27 +24,21 @@ def update_any(
         grad = -grad
     z_is_new = step == 1.0
     z = ops.where(z_is_new, param, z)
-    k = group.k_4
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    new_v = exp_avg_sq
-    v = new_v
-    condition_7 = group.condition_7
-    condition = condition_7 != 0.0
+    condition = group.condition != 0.0
     sqrt_one_minus_beta2_to_k = ops.sqrt(
-        1.0 - ops.power(ops.only_where(condition, group.beta2), ops.only_where(condition, k))
+        1.0 - ops.power(ops.only_where(condition, group.beta2), ops.only_where(condition, group.k))
     )
     # The root comes first: v over a small correction can overflow.
     denominator = (
-        ops.div(ops.sqrt(ops.only_where(condition, v)), sqrt_one_minus_beta2_to_k)
+        ops.div(ops.sqrt(ops.only_where(condition, exp_avg_sq)), sqrt_one_minus_beta2_to_k)
         + ops.only_where(condition, group.eps)
     )
     grad_2 = ops.div(ops.only_where(condition, grad), denominator)
     grad = ops.where(condition, grad_2, grad)
-    rate = group.rate_12
     grad_2 = grad + group.weight_decay * param
     grad = ops.where(group.has_weight_decay, grad_2, grad)
-    share = group.share_17
-    param_factor = rate * (group.beta1 * (1.0 - share) - 1.0)
-    param = ops.lerp(param, z, share) + param_factor * grad
-    z = z - rate * grad
+    param_factor = group.rate * (group.beta1 * (1.0 - group.share) - 1.0)
+    param = ops.lerp(param, z, group.share) + param_factor * grad
+    z = z - group.rate * grad
     return (param, z, exp_avg_sq)

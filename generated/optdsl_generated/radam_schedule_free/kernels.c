@@ -32,24 +32,20 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double k_4 = frame->group[1];
+    const double k = frame->group[1];
     const double condition_7 = frame->group[4];
     const double beta2 = frame->group[2];
-    const double rate_12 = frame->group[6];
-    const double share_17 = frame->group[8];
+    const double rate = frame->group[6];
+    const double share = frame->group[8];
     const double beta1 = frame->group[9];
     double step = *frame->entry->step;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double k = k_4;
-    double condition_7_2 = condition_7;
-    bool condition = condition_7_2 != 0.0;
+    bool condition = condition_7 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double sqrt_one_minus_beta2_to_k = op64_sqrt(1.0 - op64_pow(beta2, k));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_k)[0] = sqrt_one_minus_beta2_to_k;
-    double rate = rate_12;
     SCALARS(BUFFER_rate)[0] = rate;
-    double share = share_17;
     SCALARS(BUFFER_share)[0] = share;
     double param_factor = rate * (beta1 * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;
@@ -107,10 +103,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real z = LOAD_HALF(FORMAT_z, z_at);
                 z = z_is_new ? param : z;
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real new_v = exp_avg_sq;
-                real v = new_v;
                 /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(v) / sqrt_one_minus_beta2_to_k + eps;
+                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_k + eps;
                 real grad_2 = grad / denominator;
                 grad = condition ? grad_2 : grad;
                 if (FLAG_has_weight_decay) {

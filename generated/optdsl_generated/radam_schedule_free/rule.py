@@ -21,14 +21,14 @@ class AnyGroup(NamedTuple):
     maximize: bool
     has_weight_decay: bool
     unscale: float
-    k_4: float
+    k: float
     beta2: float
     one_minus_beta2: float
-    condition_7: float
+    condition: float
     eps: float
-    rate_12: float
+    rate: float
     weight_decay: float
-    share_17: float
+    share: float
     beta1: float
 
 

@@ -41,19 +41,16 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    k_4 = memory.number(numbers, entry, AnyNumbers.k_4, tl.float64)
+    k = memory.number(numbers, entry, AnyNumbers.k_4, tl.float64)
     condition_7 = memory.number(numbers, entry, AnyNumbers.condition_7, tl.float64)
     beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
-    rate_12 = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
-    share_17 = memory.number(numbers, entry, AnyNumbers.share_17, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
+    share = memory.number(numbers, entry, AnyNumbers.share_17, tl.float64)
     beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
 
     z_is_new = step == 1.0
-    k = k_4
     condition = condition_7 != 0.0
     sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - library.pow(beta2, k))
-    rate = rate_12
-    share = share_17
     param_factor = rate * (beta1 * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, AnyFields.z_is_new, z_is_new)
@@ -113,10 +110,8 @@ def any_element_0(
             grad = ops.neg(grad)
         z = tl.where(z_is_new, param, z)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        new_v = exp_avg_sq
-        v = new_v
         # The root comes first: v over a small correction can overflow.
-        denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_k) + eps
+        denominator = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_k) + eps
         grad_2 = ops.div(grad, denominator)
         grad = tl.where(condition, grad_2, grad)
         if HAS_WEIGHT_DECAY:

@@ -38,12 +38,13 @@ def update_any(
         torch._foreach_mul_(param, each.numbers(group.param_factor, param))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(square_avg, scratch, each.numbers(group.one_minus_alpha, square_avg))
-    variance = square_avg
     if group.centered:
         torch._foreach_lerp_(grad_avg, grad, each.numbers(group.one_minus_alpha, grad_avg))
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         variance = torch._foreach_addcmul(square_avg, grad_avg, grad_avg, value=-1.0)
         torch._foreach_clamp_min_(variance, 0.0)
+    else:
+        variance = square_avg
     scratch = torch._foreach_add(variance, each.numbers(group.eps, variance))
     torch._foreach_sqrt_(scratch)
     direction = torch._foreach_div(grad, scratch)
@@ -52,19 +53,19 @@ def update_any(
         torch._foreach_add_(
             momentum_buffer, direction, alpha=each.numbers(group.momentum_buffer_factor, momentum_buffer)
         )
-        direction = momentum_buffer
         if group.caution:
             scratch = torch._foreach_sign(grad)
-            torch._foreach_mul_(scratch, direction)
+            torch._foreach_mul_(scratch, momentum_buffer)
             agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
             scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
             sum_real_agrees = each.stack(each.apply(torch.sum, scratch), "cpu")
             numel = each.sizes(like, "numel")
             direction_divisor = ops.maximum(ops.div(sum_real_agrees, numel), 0.001)
-            scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-            torch._foreach_div_(scratch, each.numbers(direction_divisor, scratch))
-            torch._foreach_mul_(scratch, direction)
-            direction = scratch
+            direction = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
+            torch._foreach_div_(direction, each.numbers(direction_divisor, direction))
+            torch._foreach_mul_(direction, momentum_buffer)
+        else:
+            direction = momentum_buffer
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.param_factor_2, param))
     return (param, square_avg, momentum_buffer, grad_avg)
 
@@ -92,12 +93,13 @@ def update_any_capturable(
         torch._foreach_mul_(param, each.operands(group.param_factor, param))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(square_avg, scratch, each.operands(group.one_minus_alpha, square_avg))
-    variance = square_avg
     if group.centered:
         torch._foreach_lerp_(grad_avg, grad, each.operands(group.one_minus_alpha, grad_avg))
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         variance = torch._foreach_addcmul(square_avg, grad_avg, grad_avg, value=-1.0)
         torch._foreach_clamp_min_(variance, 0.0)
+    else:
+        variance = square_avg
     scratch = torch._foreach_add(variance, each.operands(group.eps, variance))
     torch._foreach_sqrt_(scratch)
     direction = torch._foreach_div(grad, scratch)
@@ -105,19 +107,19 @@ def update_any_capturable(
         torch._foreach_mul_(momentum_buffer, each.operands(group.momentum, momentum_buffer))
         torch._foreach_mul_(direction, each.operands(group.momentum_buffer_factor, direction))
         torch._foreach_add_(momentum_buffer, direction)
-        direction = momentum_buffer
         if group.caution:
             scratch = torch._foreach_sign(grad)
-            torch._foreach_mul_(scratch, direction)
+            torch._foreach_mul_(scratch, momentum_buffer)
             agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
             scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
             sum_real_agrees = each.stack(each.apply(torch.sum, scratch))
             numel = each.sizes(like, "numel", on_device=True)
             direction_divisor = ops.maximum(ops.div(sum_real_agrees, numel), 0.001)
-            scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-            torch._foreach_div_(scratch, each.operands(direction_divisor, scratch))
-            torch._foreach_mul_(scratch, direction)
-            direction = scratch
+            direction = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
+            torch._foreach_div_(direction, each.operands(direction_divisor, direction))
+            torch._foreach_mul_(direction, momentum_buffer)
+        else:
+            direction = momentum_buffer
     scratch = torch._foreach_mul(direction, each.operands(group.param_factor_2, direction))
     torch._foreach_sub_(param, scratch)
     return (param, square_avg, momentum_buffer, grad_avg)

@@ -36,20 +36,22 @@ def update_any(
         param_2 = param * group.param_factor
         param = ops.where(group.has_weight_decay_2, param_2, param)
     square_avg = ops.lerp(square_avg, ops.square(grad), group.one_minus_alpha)
-    variance = square_avg
     if group.centered:
         grad_avg = ops.lerp(grad_avg, grad, group.one_minus_alpha)
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         variance = ops.maximum(square_avg - ops.square(grad_avg), 0.0)
+    else:
+        variance = square_avg
     direction = ops.div(grad, ops.sqrt(variance + group.eps))
     momentum_buffer_2 = group.momentum * momentum_buffer + group.momentum_buffer_factor * direction
-    direction_2 = momentum_buffer_2
     if group.caution:
-        agrees = direction_2 * ops.sign(grad) > 0.0
+        agrees = momentum_buffer_2 * ops.sign(grad) > 0.0
         sum_real_agrees = ops.real(agrees).sum().double()
         numel = ops.size_of(like.shape, "numel")
         direction_divisor = ops.maximum(ops.div(sum_real_agrees, numel), 0.001)
-        direction_2 = direction_2 * ops.div(ops.real(agrees), direction_divisor)
+        direction_2 = momentum_buffer_2 * ops.div(ops.real(agrees), direction_divisor)
+    else:
+        direction_2 = momentum_buffer_2
     momentum_buffer = ops.where(group.has_momentum, momentum_buffer_2, momentum_buffer)
     direction = ops.where(group.has_momentum, direction_2, direction)
     param = param - group.param_factor_2 * direction

@@ -65,6 +65,7 @@ static void each_element(const Frame *frame, int64_t job_number)
         for (int i = 0; i < tile.size; i++) {
             real momentum_buffer = 0;
             real grad_avg = 0;
+            real variance = 0;
             bool agrees = 0;
             real param = LOAD(FORMAT_param, param_at[i]);
             real grad = LOAD(FORMAT_grad, grad_at[i]);
@@ -87,18 +88,18 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
             }
             square_avg = op_lerp(square_avg, op_square(grad), one_minus_alpha);
-            real variance = square_avg;
             if (FLAG_centered) {
                 grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
                 /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
                 variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
+            } else {
+                variance = square_avg;
             }
             real direction = grad / op_sqrt(variance + eps);
             if (FLAG_has_momentum) {
                 momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction;
-                direction = momentum_buffer;
                 if (FLAG_caution) {
-                    agrees = direction * op_sign(grad) > (real)0.0;
+                    agrees = momentum_buffer * op_sign(grad) > (real)0.0;
                     sum_real_agrees += agrees ? (real)1.0 : (real)0.0;
                 }
             }
@@ -163,6 +164,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (STOCHASTIC_CODES) words[i] = word;
                 real momentum_buffer = 0;
                 real grad_avg = 0;
+                real variance = 0;
                 bool agrees = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -187,19 +189,21 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     param = param * param_factor;
                 }
                 square_avg = op_lerp(square_avg, op_square(grad), one_minus_alpha);
-                real variance = square_avg;
                 if (FLAG_centered) {
                     grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
                     /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
                     variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
+                } else {
+                    variance = square_avg;
                 }
                 real direction = grad / op_sqrt(variance + eps);
                 if (FLAG_has_momentum) {
                     momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction;
-                    direction = momentum_buffer;
                     if (FLAG_caution) {
-                        agrees = direction * op_sign(grad) > (real)0.0;
-                        direction = direction * ((agrees ? (real)1.0 : (real)0.0) / direction_divisor);
+                        agrees = momentum_buffer * op_sign(grad) > (real)0.0;
+                        direction = momentum_buffer * ((agrees ? (real)1.0 : (real)0.0) / direction_divisor);
+                    } else {
+                        direction = momentum_buffer;
                     }
                 }
                 param = param - param_factor_2 * direction;

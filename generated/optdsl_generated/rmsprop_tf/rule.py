@@ -58,7 +58,6 @@ def any_group(options: model.Options) -> AnyGroup:
     not_decoupled_decay = not options["decoupled_decay"]
     has_weight_decay = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     param_factor = (
         1.0
         - (
@@ -81,7 +80,7 @@ def any_group(options: model.Options) -> AnyGroup:
         centered,
         not_decoupled_decay,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         caution,
         unscale,
         weight_decay,

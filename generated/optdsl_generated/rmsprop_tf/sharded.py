@@ -37,12 +37,13 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
             grad = torch._foreach_add(grad, scratch)
     scratch = torch._foreach_mul(grad, grad)
     square_avg_2 = torch._foreach_lerp(square_avg, scratch, each.operands(group.one_minus_alpha, square_avg))
-    variance = square_avg_2
     if group.centered:
         grad_avg_2 = torch._foreach_lerp(grad_avg, grad, each.operands(group.one_minus_alpha, grad_avg))
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         torch._foreach_addcmul_(square_avg_2, grad_avg_2, grad_avg_2, value=-1.0)
         torch._foreach_clamp_min_(square_avg_2, 0.0)
+        variance = square_avg_2
+    else:
         variance = square_avg_2
     torch._foreach_add_(variance, each.operands(group.eps, variance))
     torch._foreach_sqrt_(variance)
@@ -51,11 +52,10 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         momentum_buffer_2 = torch._foreach_mul(momentum_buffer, each.operands(group.momentum, momentum_buffer))
         torch._foreach_mul_(direction, each.operands(group.momentum_buffer_factor, direction))
         torch._foreach_add_(momentum_buffer_2, direction)
-        direction = momentum_buffer_2
         if group.caution:
             scratch = torch._foreach_sign(grad)
-            torch._foreach_mul_(direction, scratch)
-            agrees = each.apply(torch.gt, direction, each.tensors(0.0, like))
+            torch._foreach_mul_(momentum_buffer_2, scratch)
+            agrees = each.apply(torch.gt, momentum_buffer_2, each.tensors(0.0, like))
             scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
             sum_real_agrees = each.stack(each.apply(torch.sum, scratch))
     shards.kept["numel"] = numel if group.has_momentum and group.caution else None
@@ -87,12 +87,13 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         torch._foreach_mul_(param, each.operands(group.param_factor, param))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(square_avg, scratch, each.operands(group.one_minus_alpha, square_avg))
-    variance = square_avg
     if group.centered:
         torch._foreach_lerp_(grad_avg, grad, each.operands(group.one_minus_alpha, grad_avg))
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         variance = torch._foreach_addcmul(square_avg, grad_avg, grad_avg, value=-1.0)
         torch._foreach_clamp_min_(variance, 0.0)
+    else:
+        variance = square_avg
     scratch = torch._foreach_add(variance, each.operands(group.eps, variance))
     torch._foreach_sqrt_(scratch)
     direction = torch._foreach_div(grad, scratch)
@@ -100,15 +101,15 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         torch._foreach_mul_(momentum_buffer, each.operands(group.momentum, momentum_buffer))
         torch._foreach_mul_(direction, each.operands(group.momentum_buffer_factor, direction))
         torch._foreach_add_(momentum_buffer, direction)
-        direction = momentum_buffer
         if group.caution:
             scratch = torch._foreach_sign(grad)
-            torch._foreach_mul_(scratch, direction)
+            torch._foreach_mul_(scratch, momentum_buffer)
             agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
-            scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-            torch._foreach_div_(scratch, each.operands(direction_divisor, scratch))
-            torch._foreach_mul_(scratch, direction)
-            direction = scratch
+            direction = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
+            torch._foreach_div_(direction, each.operands(direction_divisor, direction))
+            torch._foreach_mul_(direction, momentum_buffer)
+        else:
+            direction = momentum_buffer
     scratch = torch._foreach_mul(direction, each.operands(group.param_factor_2, direction))
     torch._foreach_sub_(param, scratch)
     return {

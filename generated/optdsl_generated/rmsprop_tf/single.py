@@ -37,21 +37,23 @@ def update_any(
     elif group.has_weight_decay_2:
         param.mul_(group.param_factor)
     square_avg.lerp_(grad.square(), ops.fit(group.one_minus_alpha, like))
-    variance = square_avg
     if group.centered:
         grad_avg.lerp_(grad, ops.fit(group.one_minus_alpha, like))
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         variance = square_avg.addcmul(grad_avg, grad_avg, value=-1.0).clamp_min_(0.0)
+    else:
+        variance = square_avg
     direction = grad.div(variance.add(group.eps).sqrt_())
     if group.has_momentum:
         momentum_buffer.mul_(group.momentum).add_(direction, alpha=ops.fit(group.momentum_buffer_factor, like))
-        direction = momentum_buffer
         if group.caution:
-            agrees = torch.gt(grad.sign().mul_(direction), ops.tensor(0.0, like))
+            agrees = torch.gt(grad.sign().mul_(momentum_buffer), ops.tensor(0.0, like))
             sum_real_agrees = agrees.to(like.dtype).sum().item()
             numel = ops.size_of(like.shape, "numel")
             direction_divisor = ops.maximum(ops.div(sum_real_agrees, numel), 0.001)
-            direction = agrees.to(like.dtype).div_(direction_divisor).mul_(direction)
+            direction = agrees.to(like.dtype).div_(direction_divisor).mul_(momentum_buffer)
+        else:
+            direction = momentum_buffer
     param.add_(direction, alpha=ops.fit(-group.param_factor_2, like))
     return (param, square_avg, momentum_buffer, grad_avg)
 
@@ -77,20 +79,22 @@ def update_any_capturable(
     elif group.has_weight_decay_2:
         param.mul_(group.param_factor)
     square_avg.lerp_(grad.square(), ops.fit(group.one_minus_alpha, like))
-    variance = square_avg
     if group.centered:
         grad_avg.lerp_(grad, ops.fit(group.one_minus_alpha, like))
         # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
         variance = square_avg.addcmul(grad_avg, grad_avg, value=-1.0).clamp_min_(0.0)
+    else:
+        variance = square_avg
     direction = grad.div(variance.add(group.eps).sqrt_())
     if group.has_momentum:
         momentum_buffer.mul_(group.momentum).add_(direction.mul_(group.momentum_buffer_factor))
-        direction = momentum_buffer
         if group.caution:
-            agrees = torch.gt(grad.sign().mul_(direction), ops.tensor(0.0, like))
+            agrees = torch.gt(grad.sign().mul_(momentum_buffer), ops.tensor(0.0, like))
             sum_real_agrees = agrees.to(like.dtype).sum().double()
             numel = ops.size_of(like.shape, "numel")
             direction_divisor = ops.maximum(ops.div(sum_real_agrees, numel), 0.001)
-            direction = agrees.to(like.dtype).div_(direction_divisor).mul_(direction)
+            direction = agrees.to(like.dtype).div_(direction_divisor).mul_(momentum_buffer)
+        else:
+            direction = momentum_buffer
     param.sub_(direction.mul(group.param_factor_2))
     return (param, square_avg, momentum_buffer, grad_avg)

@@ -110,17 +110,17 @@ def any_element_0(
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
         square_avg = ops.lerp(square_avg, ops.square(grad), one_minus_alpha)
-        variance = square_avg
         if CENTERED:
             grad_avg = ops.lerp(grad_avg, grad, one_minus_alpha)
             # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
             variance = ops.maximum(square_avg - ops.square(grad_avg), 0.0)
+        else:
+            variance = square_avg
         direction = ops.div(grad, ops.sqrt(variance + eps))
         if HAS_MOMENTUM:
             momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction
-            direction = momentum_buffer
             if CAUTION:
-                agrees = direction * ops.sign(grad) > 0.0
+                agrees = momentum_buffer * ops.sign(grad) > 0.0
                 sum_real_agrees = reductions.add("sum", sum_real_agrees, agrees.to(config.work), at_element)
 
     if HAS_MOMENTUM:
@@ -216,18 +216,20 @@ def any_element_1(
         elif HAS_WEIGHT_DECAY_2:
             param = param * param_factor
         square_avg = ops.lerp(square_avg, ops.square(grad), one_minus_alpha)
-        variance = square_avg
         if CENTERED:
             grad_avg = ops.lerp(grad_avg, grad, one_minus_alpha)
             # Under a steady gradient, rounding can take the difference below zero, where its root is NaN.
             variance = ops.maximum(square_avg - ops.square(grad_avg), 0.0)
+        else:
+            variance = square_avg
         direction = ops.div(grad, ops.sqrt(variance + eps))
         if HAS_MOMENTUM:
             momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction
-            direction = momentum_buffer
             if CAUTION:
-                agrees = direction * ops.sign(grad) > 0.0
-                direction = direction * ops.div(agrees.to(config.work), direction_divisor)
+                agrees = momentum_buffer * ops.sign(grad) > 0.0
+                direction = momentum_buffer * ops.div(agrees.to(config.work), direction_divisor)
+            else:
+                direction = momentum_buffer
         param = param - param_factor_2 * direction
 
         words = rounding.words(seed, at_index, stored_grad, config)

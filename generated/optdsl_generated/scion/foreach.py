@@ -38,8 +38,7 @@ def update_vector(
         direction = torch._foreach_sign(d)
     else:
         sum_square_d = each.stack(each.sum_of_squares(d), "cpu")
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, group.numel)) + 1e-08
         direction = torch._foreach_div(d, each.numbers(direction_divisor, d))
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
     return (param, d)
@@ -92,10 +91,8 @@ def update_rank2(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
     elif group.condition_3:
@@ -152,31 +149,25 @@ def update_rank2_viewed(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
     elif group.condition_3:
         direction = torch._foreach_sign(d)
         torch._foreach_div_(direction, each.numbers(group.own_shape_1, direction))
     elif group.condition_4:
-        shape_1 = group.shape_1
-        sqrt_shape_1 = ops.sqrt(shape_1)
-        row_sum_square_d = each.sum_of_squares(d, axis=-1)
-        torch._foreach_sqrt_(row_sum_square_d)
-        torch._foreach_mul_(row_sum_square_d, each.numbers(sqrt_shape_1, row_sum_square_d))
-        torch._foreach_add_(row_sum_square_d, 1e-08)
-        direction_divisor = row_sum_square_d
+        sqrt_shape_1 = ops.sqrt(group.shape_1)
+        direction_divisor = each.sum_of_squares(d, axis=-1)
+        torch._foreach_sqrt_(direction_divisor)
+        torch._foreach_mul_(direction_divisor, each.numbers(sqrt_shape_1, direction_divisor))
+        torch._foreach_add_(direction_divisor, 1e-08)
         direction = torch._foreach_div(d, direction_divisor)
     else:
-        column_sum_square_d = each.sum_of_squares(d, axis=-2)
-        rows = group.rows
-        torch._foreach_div_(column_sum_square_d, each.numbers(rows, column_sum_square_d))
-        torch._foreach_sqrt_(column_sum_square_d)
-        torch._foreach_add_(column_sum_square_d, 1e-08)
-        direction_divisor = column_sum_square_d
+        direction_divisor = each.sum_of_squares(d, axis=-2)
+        torch._foreach_div_(direction_divisor, each.numbers(group.rows, direction_divisor))
+        torch._foreach_sqrt_(direction_divisor)
+        torch._foreach_add_(direction_divisor, 1e-08)
         direction = torch._foreach_div(d, direction_divisor)
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
     return (param, d, input_1, output_1)
@@ -205,8 +196,7 @@ def update_vector_capturable(
         direction = torch._foreach_sign(d)
     else:
         sum_square_d = each.stack(each.sum_of_squares(d))
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, group.numel)) + 1e-08
         direction = torch._foreach_div(d, each.operands(direction_divisor, d))
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
@@ -264,10 +254,8 @@ def update_rank2_capturable(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
     elif group.condition_3:
@@ -329,31 +317,25 @@ def update_rank2_viewed_capturable(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
     elif group.condition_3:
         direction = torch._foreach_sign(d)
         torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
     elif group.condition_4:
-        shape_1 = group.shape_1
-        sqrt_shape_1 = ops.sqrt(shape_1)
-        row_sum_square_d = each.sum_of_squares(d, axis=-1)
-        torch._foreach_sqrt_(row_sum_square_d)
-        torch._foreach_mul_(row_sum_square_d, each.operands(sqrt_shape_1, row_sum_square_d))
-        torch._foreach_add_(row_sum_square_d, 1e-08)
-        direction_divisor = row_sum_square_d
+        sqrt_shape_1 = ops.sqrt(group.shape_1)
+        direction_divisor = each.sum_of_squares(d, axis=-1)
+        torch._foreach_sqrt_(direction_divisor)
+        torch._foreach_mul_(direction_divisor, each.operands(sqrt_shape_1, direction_divisor))
+        torch._foreach_add_(direction_divisor, 1e-08)
         direction = torch._foreach_div(d, direction_divisor)
     else:
-        column_sum_square_d = each.sum_of_squares(d, axis=-2)
-        rows = group.rows
-        torch._foreach_div_(column_sum_square_d, each.operands(rows, column_sum_square_d))
-        torch._foreach_sqrt_(column_sum_square_d)
-        torch._foreach_add_(column_sum_square_d, 1e-08)
-        direction_divisor = column_sum_square_d
+        direction_divisor = each.sum_of_squares(d, axis=-2)
+        torch._foreach_div_(direction_divisor, each.operands(group.rows, direction_divisor))
+        torch._foreach_sqrt_(direction_divisor)
+        torch._foreach_add_(direction_divisor, 1e-08)
         direction = torch._foreach_div(d, direction_divisor)
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)

@@ -35,8 +35,7 @@ def update_vector(group: VectorGroup, step: Tensor, param: Tensor, grad: Tensor,
         direction = ops.sign(d)
     else:
         sum_square_d = ops.square(d).sum().double()
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, group.numel)) + 1e-08
         direction = ops.div(d, direction_divisor)
     param = param - group.lr_times_scale * direction
     return (param, d)
@@ -90,10 +89,8 @@ def update_rank2(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = ratio * direction_factor
     elif group.condition_3:
@@ -150,24 +147,20 @@ def update_rank2_viewed(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = ratio * direction_factor
     elif group.condition_3:
         direction = ops.div(ops.sign(d), group.own_shape_1)
     elif group.condition_4:
-        shape_1 = group.shape_1
-        sqrt_shape_1 = ops.sqrt(shape_1)
+        sqrt_shape_1 = ops.sqrt(group.shape_1)
         row_sum_square_d = ops.square(d).sum(-1, keepdim=True)
         direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + 1e-08
         direction = ops.div(d, direction_divisor)
     else:
         column_sum_square_d = ops.square(d).sum(-2, keepdim=True)
-        rows = group.rows
-        direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + 1e-08
+        direction_divisor = ops.sqrt(ops.div(column_sum_square_d, group.rows)) + 1e-08
         direction = ops.div(d, direction_divisor)
     param = param - group.lr_times_scale * direction
     return (param, d, input_1, output_1)

@@ -29,11 +29,9 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
     const double numel = frame->group[5];
-    double numel_2 = 0;
     if (!FLAG_condition) {
         if (!FLAG_direction_test) {
-            numel_2 = numel;
-            SCALARS(BUFFER_numel)[0] = numel_2;
+            SCALARS(BUFFER_numel)[0] = numel;
         }
     }
 }
@@ -296,15 +294,11 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double shape_0 = frame->group[5];
     const double shape_1 = frame->group[6];
     const double fan_in = frame->group[7];
-    double shape_0_2 = 0;
-    double shape_1_2 = 0;
     double ratio = 0;
     if (!FLAG_condition) {
         if (FLAG_condition_2) {
-            shape_0_2 = shape_0;
-            shape_1_2 = shape_1;
             /* The divisor is the kernel's size. */
-            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            ratio = op64_sqrt(shape_0 / fan_in) / (shape_1 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
         }
     }
@@ -349,9 +343,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction = 0;
-                real output_1 = 0;
                 real direction_factor = 0;
-                real output_2 = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -374,14 +366,12 @@ static void each_element(const Frame *frame, int64_t job_number)
                 if (FLAG_condition) {
                     direction = d;
                 } else if (FLAG_condition_2) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction_factor = output_1;
+                    direction_factor = LOAD_HALF(FORMAT_output_1, output_1__at);
                     direction = ratio * direction_factor;
                 } else if (FLAG_condition_3) {
                     direction = op_sign(d) / own_shape_1;
                 } else {
-                    output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                    direction = output_2;
+                    direction = LOAD_HALF(FORMAT_output_2, output_2__at);
                 }
                 param = param - lr_times_scale * direction;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
@@ -526,26 +516,19 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double shape_1 = frame->group[6];
     const double fan_in = frame->group[7];
     const double rows = frame->group[9];
-    double shape_0_2 = 0;
-    double shape_1_2 = 0;
     double ratio = 0;
     double sqrt_shape_1 = 0;
-    double rows_2 = 0;
     if (!FLAG_condition) {
         if (FLAG_condition_2) {
-            shape_0_2 = shape_0;
-            shape_1_2 = shape_1;
             /* The divisor is the kernel's size. */
-            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            ratio = op64_sqrt(shape_0 / fan_in) / (shape_1 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
         } else if (!FLAG_condition_3) {
             if (FLAG_condition_4) {
-                shape_1_2 = shape_1;
-                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                sqrt_shape_1 = op64_sqrt(shape_1);
                 SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
             } else {
-                rows_2 = rows;
-                SCALARS(BUFFER_rows)[0] = rows_2;
+                SCALARS(BUFFER_rows)[0] = rows;
             }
         }
     }
@@ -706,7 +689,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction_divisor = 0;
                 real direction = 0;
-                real output_1 = 0;
                 real direction_factor = 0;
                 if (!FLAG_condition) {
                     if (!FLAG_condition_2) {
@@ -741,8 +723,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (FLAG_condition) {
                     direction = d;
                 } else if (FLAG_condition_2) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction_factor = output_1;
+                    direction_factor = LOAD(FORMAT_output_1, output_1__at[i]);
                     direction = ratio * direction_factor;
                 } else if (FLAG_condition_3) {
                     direction = op_sign(d) / own_shape_1;
@@ -812,26 +793,19 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double shape_1 = frame->group[6];
     const double fan_in = frame->group[7];
     const double rows = frame->group[9];
-    double shape_0_2 = 0;
-    double shape_1_2 = 0;
     double ratio = 0;
     double sqrt_shape_1 = 0;
-    double rows_2 = 0;
     if (!FLAG_condition) {
         if (FLAG_condition_2) {
-            shape_0_2 = shape_0;
-            shape_1_2 = shape_1;
             /* The divisor is the kernel's size. */
-            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            ratio = op64_sqrt(shape_0 / fan_in) / (shape_1 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
         } else if (!FLAG_condition_3) {
             if (FLAG_condition_4) {
-                shape_1_2 = shape_1;
-                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                sqrt_shape_1 = op64_sqrt(shape_1);
                 SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
             } else {
-                rows_2 = rows;
-                SCALARS(BUFFER_rows)[0] = rows_2;
+                SCALARS(BUFFER_rows)[0] = rows;
             }
         }
     }
@@ -992,7 +966,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction_divisor = 0;
                 real direction = 0;
-                real output_1 = 0;
                 real direction_factor = 0;
                 if (!FLAG_condition) {
                     if (!FLAG_condition_2) {
@@ -1027,8 +1000,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (FLAG_condition) {
                     direction = d;
                 } else if (FLAG_condition_2) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction_factor = output_1;
+                    direction_factor = LOAD(FORMAT_output_1, output_1__at[i]);
                     direction = ratio * direction_factor;
                 } else if (FLAG_condition_3) {
                     direction = op_sign(d) / own_shape_1;
@@ -1098,26 +1070,19 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double shape_1 = frame->group[6];
     const double fan_in = frame->group[7];
     const double rows = frame->group[9];
-    double shape_0_2 = 0;
-    double shape_1_2 = 0;
     double ratio = 0;
     double sqrt_shape_1 = 0;
-    double rows_2 = 0;
     if (!FLAG_condition) {
         if (FLAG_condition_2) {
-            shape_0_2 = shape_0;
-            shape_1_2 = shape_1;
             /* The divisor is the kernel's size. */
-            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            ratio = op64_sqrt(shape_0 / fan_in) / (shape_1 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
         } else if (!FLAG_condition_3) {
             if (FLAG_condition_4) {
-                shape_1_2 = shape_1;
-                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                sqrt_shape_1 = op64_sqrt(shape_1);
                 SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
             } else {
-                rows_2 = rows;
-                SCALARS(BUFFER_rows)[0] = rows_2;
+                SCALARS(BUFFER_rows)[0] = rows;
             }
         }
     }
@@ -1278,7 +1243,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction_divisor = 0;
                 real direction = 0;
-                real output_1 = 0;
                 real direction_factor = 0;
                 if (!FLAG_condition) {
                     if (!FLAG_condition_2) {
@@ -1313,8 +1277,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 if (FLAG_condition) {
                     direction = d;
                 } else if (FLAG_condition_2) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction_factor = output_1;
+                    direction_factor = LOAD(FORMAT_output_1, output_1__at[i]);
                     direction = ratio * direction_factor;
                 } else if (FLAG_condition_3) {
                     direction = op_sign(d) / own_shape_1;
@@ -1381,26 +1344,19 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double shape_1 = frame->group[6];
     const double fan_in = frame->group[7];
     const double rows = frame->group[9];
-    double shape_0_2 = 0;
-    double shape_1_2 = 0;
     double ratio = 0;
     double sqrt_shape_1 = 0;
-    double rows_2 = 0;
     if (!FLAG_condition) {
         if (FLAG_condition_2) {
-            shape_0_2 = shape_0;
-            shape_1_2 = shape_1;
             /* The divisor is the kernel's size. */
-            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            ratio = op64_sqrt(shape_0 / fan_in) / (shape_1 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
         } else if (!FLAG_condition_3) {
             if (FLAG_condition_4) {
-                shape_1_2 = shape_1;
-                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                sqrt_shape_1 = op64_sqrt(shape_1);
                 SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
             } else {
-                rows_2 = rows;
-                SCALARS(BUFFER_rows)[0] = rows_2;
+                SCALARS(BUFFER_rows)[0] = rows;
             }
         }
     }
@@ -1448,7 +1404,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real direction_divisor = 0;
                 real column_sum_square_d = 0;
                 real direction = 0;
-                real output_1 = 0;
                 real direction_factor = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -1490,8 +1445,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 if (FLAG_condition) {
                     direction = d;
                 } else if (FLAG_condition_2) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction_factor = output_1;
+                    direction_factor = LOAD_HALF(FORMAT_output_1, output_1__at);
                     direction = ratio * direction_factor;
                 } else if (FLAG_condition_3) {
                     direction = op_sign(d) / own_shape_1;

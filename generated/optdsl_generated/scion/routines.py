@@ -23,7 +23,7 @@ def update_rank2(options: Options, stack: Operands) -> None:
     ns_bfloat16 = options["ns_bfloat16"]
     start = 0.0
     stop = options["ns_steps"]
-    ns_coefficients = options["ns_coefficients"] == "polar_express"
+    ns_coefficients_is_polar_express = options["ns_coefficients"] == "polar_express"
     quintics = (
         (8.287212018, -23.59588652, 17.30038731),
         (4.107059112, -2.947849917, 0.5448431083),
@@ -34,7 +34,7 @@ def update_rank2(options: Options, stack: Operands) -> None:
         (1.875001481, -1.250001645, 0.3750001645),
         (1.875, -1.25, 0.375),
     )
-    ns_coefficients_2 = options["ns_coefficients"]
+    ns_coefficients = options["ns_coefficients"]
     condition_3 = options["norm_type"] == 4.0
     condition_4 = options["norm_type"] == 7.0
     rows = ops.size_of(options["<shape>"], "rows")
@@ -43,20 +43,18 @@ def update_rank2(options: Options, stack: Operands) -> None:
         or (not condition and not condition_2 and not condition_3 and not condition_4)
     )
     if is_needed:
-        input_1 = stack.load("<input 1>")
-        d = input_1
+        d = stack.load("<input 1>")
     if not condition:
         if condition_2:
-            x = d
             if is_tall:
-                x = x.mT
+                x = d.mT
+            else:
+                x = d
             if ns_bfloat16:
                 x = x.bfloat16()
             size = ops.maximum(matrices.norm(x), 1e-07)
             x = ops.div(x, size + (1.0 - ops.sign(size)))
-            x_2 = x
             for round in range(int(start), int(stop)):
-                ns_coefficients_is_polar_express = ns_coefficients
                 if ns_coefficients_is_polar_express:
                     a = ops.entry(quintics, round, 0.0)
                     b = ops.entry(quintics, round, 1.0)
@@ -67,33 +65,28 @@ def update_rank2(options: Options, stack: Operands) -> None:
                     b = ops.div(b, ops.power(margin, 3.0))
                     c = ops.div(c, ops.power(margin, 5.0))
                 else:
-                    a = ops.entry(ns_coefficients_2, round, 0.0)
-                    b = ops.entry(ns_coefficients_2, round, 1.0)
-                    c = ops.entry(ns_coefficients_2, round, 2.0)
-                gram = matrices.product(x_2, x_2.mT, symmetric=True)
-                x_3 = matrices.add_product(
-                    x_2, matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True), x_2, beta=a
+                    a = ops.entry(ns_coefficients, round, 0.0)
+                    b = ops.entry(ns_coefficients, round, 1.0)
+                    c = ops.entry(ns_coefficients, round, 2.0)
+                gram = matrices.product(x, x.mT, symmetric=True)
+                x = matrices.add_product(
+                    x, matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True), x, beta=a
                 )
-                x_2 = x_3
-            x = x_2
             if is_tall:
-                transpose_x = x.mT
-                direction_part = transpose_x
+                direction_part = x.mT
             else:
                 direction_part = x
             direction_factor = stack.spread(direction_part, "element")
             stack.store("<output 1>", direction_factor)
         elif not condition_3:
             if condition_4:
-                shape_1_2 = shape_1
-                sqrt_shape_1 = ops.sqrt(shape_1_2)
+                sqrt_shape_1 = ops.sqrt(shape_1)
                 row_sum_square_d = matrices.sum(ops.square(d), -1)
                 direction_divisor = stack.operand(sqrt_shape_1) * ops.sqrt(row_sum_square_d) + 1e-08
                 direction = ops.div(d, direction_divisor)
             else:
                 column_sum_square_d = matrices.sum(ops.square(d), -2)
-                rows_2 = rows
-                direction_divisor = ops.sqrt(ops.div(column_sum_square_d, stack.operand(rows_2))) + 1e-08
+                direction_divisor = ops.sqrt(ops.div(column_sum_square_d, stack.operand(rows))) + 1e-08
                 direction = ops.div(d, direction_divisor)
             stack.store("<output 2>", direction)
 
@@ -106,7 +99,7 @@ def update_rank2_viewed(options: Options, stack: Operands) -> None:
     ns_bfloat16 = options["ns_bfloat16"]
     start = 0.0
     stop = options["ns_steps"]
-    ns_coefficients = options["ns_coefficients"] == "polar_express"
+    ns_coefficients_is_polar_express = options["ns_coefficients"] == "polar_express"
     quintics = (
         (8.287212018, -23.59588652, 17.30038731),
         (4.107059112, -2.947849917, 0.5448431083),
@@ -117,21 +110,17 @@ def update_rank2_viewed(options: Options, stack: Operands) -> None:
         (1.875001481, -1.250001645, 0.3750001645),
         (1.875, -1.25, 0.375),
     )
-    ns_coefficients_2 = options["ns_coefficients"]
+    ns_coefficients = options["ns_coefficients"]
     if not condition:
         if condition_2:
-            input_1 = stack.load("<input 1>")
-            d = input_1
-            x = d
+            x = stack.load("<input 1>")
             if is_tall:
                 x = x.mT
             if ns_bfloat16:
                 x = x.bfloat16()
             size = ops.maximum(matrices.norm(x), 1e-07)
             x = ops.div(x, size + (1.0 - ops.sign(size)))
-            x_2 = x
             for round in range(int(start), int(stop)):
-                ns_coefficients_is_polar_express = ns_coefficients
                 if ns_coefficients_is_polar_express:
                     a = ops.entry(quintics, round, 0.0)
                     b = ops.entry(quintics, round, 1.0)
@@ -142,18 +131,15 @@ def update_rank2_viewed(options: Options, stack: Operands) -> None:
                     b = ops.div(b, ops.power(margin, 3.0))
                     c = ops.div(c, ops.power(margin, 5.0))
                 else:
-                    a = ops.entry(ns_coefficients_2, round, 0.0)
-                    b = ops.entry(ns_coefficients_2, round, 1.0)
-                    c = ops.entry(ns_coefficients_2, round, 2.0)
-                gram = matrices.product(x_2, x_2.mT, symmetric=True)
-                x_3 = matrices.add_product(
-                    x_2, matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True), x_2, beta=a
+                    a = ops.entry(ns_coefficients, round, 0.0)
+                    b = ops.entry(ns_coefficients, round, 1.0)
+                    c = ops.entry(ns_coefficients, round, 2.0)
+                gram = matrices.product(x, x.mT, symmetric=True)
+                x = matrices.add_product(
+                    x, matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True), x, beta=a
                 )
-                x_2 = x_3
-            x = x_2
             if is_tall:
-                transpose_x = x.mT
-                direction_part = transpose_x
+                direction_part = x.mT
             else:
                 direction_part = x
             direction_factor = stack.spread(direction_part, "element")

@@ -41,7 +41,6 @@ def vector_group(options: model.Options) -> VectorGroup:
     weight_decouple = options["weight_decouple"]
     has_weight_decay = options["weight_decay"] != 0.0
     decay = 1.0 - options["lr"] * options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
     momentum = options["momentum"]
     condition = options["norm_type"] == 0.0
@@ -54,7 +53,7 @@ def vector_group(options: model.Options) -> VectorGroup:
         constraint,
         weight_decouple,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         condition,
         direction_test,
         unscale,
@@ -104,7 +103,6 @@ def rank2_group(options: model.Options) -> Rank2Group:
     weight_decouple = options["weight_decouple"]
     has_weight_decay = options["weight_decay"] != 0.0
     decay = 1.0 - options["lr"] * options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
     momentum = options["momentum"]
     condition = options["norm_type"] == 0.0
@@ -128,7 +126,7 @@ def rank2_group(options: model.Options) -> Rank2Group:
         constraint,
         weight_decouple,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         condition,
         condition_2,
         condition_3,
@@ -184,7 +182,6 @@ def rank2_viewed_group(options: model.Options) -> Rank2ViewedGroup:
     weight_decouple = options["weight_decouple"]
     has_weight_decay = options["weight_decay"] != 0.0
     decay = 1.0 - options["lr"] * options["weight_decay"]
-    has_weight_decay_2 = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
     momentum = options["momentum"]
     condition = options["norm_type"] == 0.0
@@ -203,7 +200,7 @@ def rank2_viewed_group(options: model.Options) -> Rank2ViewedGroup:
         constraint,
         weight_decouple,
         has_weight_decay,
-        has_weight_decay_2,
+        has_weight_decay,
         condition,
         condition_2,
         condition_3,

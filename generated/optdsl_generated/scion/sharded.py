@@ -21,9 +21,6 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     param = shards.load("param")
     grad = shards.load("grad")
     d = shards.load("d")
-    if not group.condition:
-        if not group.direction_test:
-            numel = group.numel
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -37,7 +34,7 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     if not group.condition:
         if not group.direction_test:
             sum_square_d = each.stack(each.sum_of_squares(d_2))
-    shards.kept["numel"] = numel if not group.condition and not group.direction_test else None
+    shards.kept["numel"] = group.numel if not group.condition and not group.direction_test else None
     shards.kept["sum_square_d"] = sum_square_d if not group.condition and not group.direction_test else None
     return {}
 
@@ -100,10 +97,8 @@ def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     output_2 = shards.load("<output 2>")
     if not group.condition:
         if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
             # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -155,16 +150,11 @@ def rank2_viewed_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) 
     d = shards.load("d")
     if not group.condition:
         if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
             # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         elif not group.condition_3:
             if group.condition_4:
-                shape_1 = group.shape_1
-                sqrt_shape_1 = ops.sqrt(shape_1)
-            else:
-                rows = group.rows
+                sqrt_shape_1 = ops.sqrt(group.shape_1)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -189,7 +179,7 @@ def rank2_viewed_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) 
         else None
     )
     shards.kept["rows"] = (
-        rows
+        group.rows
         if not group.condition and not group.condition_2 and not group.condition_3 and not group.condition_4
         else None
     )

@@ -36,8 +36,7 @@ def update_vector(group: VectorGroup, step: float, param: Tensor, grad: Tensor, 
         direction = d.sign()
     else:
         sum_square_d = ops.sum_of_squares(d).item()
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, group.numel)) + 1e-08
         direction = d.div(direction_divisor)
     param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
     return (param, d)
@@ -92,10 +91,8 @@ def update_rank2(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = direction_factor.mul(ratio)
     elif group.condition_3:
@@ -153,24 +150,20 @@ def update_rank2_viewed(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = direction_factor.mul(ratio)
     elif group.condition_3:
         direction = d.sign().div_(group.own_shape_1)
     elif group.condition_4:
-        shape_1 = group.shape_1
-        sqrt_shape_1 = ops.sqrt(shape_1)
+        sqrt_shape_1 = ops.sqrt(group.shape_1)
         row_sum_square_d = ops.sum_of_squares(d, axis=-1)
         direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
         direction = d.div(direction_divisor)
     else:
         column_sum_square_d = ops.sum_of_squares(d, axis=-2)
-        rows = group.rows
-        direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
+        direction_divisor = column_sum_square_d.div_(group.rows).sqrt_().add_(1e-08)
         direction = d.div(direction_divisor)
     param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
     return (param, d, input_1, output_1)
@@ -199,8 +192,7 @@ def update_vector_capturable(
         direction = d.sign()
     else:
         sum_square_d = ops.sum_of_squares(d).double()
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, group.numel)) + 1e-08
         direction = d.div(direction_divisor)
     param.sub_(direction.mul(group.lr_times_scale))
     return (param, d)
@@ -257,10 +249,8 @@ def update_rank2_capturable(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = direction_factor.mul(ratio)
     elif group.condition_3:
@@ -320,24 +310,20 @@ def update_rank2_viewed_capturable(
     if group.condition:
         direction = d
     elif group.condition_2:
-        shape_0 = group.shape_0
-        shape_1 = group.shape_1
         # The divisor is the kernel's size.
-        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        ratio = ops.div(ops.sqrt(ops.div(group.shape_0, group.fan_in)), ops.div(group.shape_1, group.fan_in))
         direction_factor = output_1
         direction = direction_factor.mul(ratio)
     elif group.condition_3:
         direction = d.sign().div_(group.own_shape_1)
     elif group.condition_4:
-        shape_1 = group.shape_1
-        sqrt_shape_1 = ops.sqrt(shape_1)
+        sqrt_shape_1 = ops.sqrt(group.shape_1)
         row_sum_square_d = ops.sum_of_squares(d, axis=-1)
         direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
         direction = d.div(direction_divisor)
     else:
         column_sum_square_d = ops.sum_of_squares(d, axis=-2)
-        rows = group.rows
-        direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
+        direction_divisor = column_sum_square_d.div_(group.rows).sqrt_().add_(1e-08)
         direction = d.div(direction_divisor)
     param.sub_(direction.mul(group.lr_times_scale))
     return (param, d, input_1, output_1)

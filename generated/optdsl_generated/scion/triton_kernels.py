@@ -405,9 +405,9 @@ def rank2_element_0(
         d = memory.load_elements(d_slot, at_param, Rank2Fields.d, config)
         if not CONDITION:
             if CONDITION_2:
-                output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+                direction_factor = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
             elif not CONDITION_3:
-                output_2 = memory.load_elements(output_2_slot, at_param, Rank2Fields.output_2, config)
+                direction = memory.load_elements(output_2_slot, at_param, Rank2Fields.output_2, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -424,12 +424,9 @@ def rank2_element_0(
         if CONDITION:
             direction = d
         elif CONDITION_2:
-            direction_factor = output_1
             direction = ratio * direction_factor
         elif CONDITION_3:
             direction = ops.div(ops.sign(d), own_shape_1)
-        else:
-            direction = output_2
         param = param - lr_times_scale * direction
 
         words = rounding.words(seed, at_index, stored_grad, config)
@@ -760,7 +757,7 @@ def rank2_viewed_element_1(
         d = memory.load_elements(d_slot, at_param, Rank2ViewedFields.d, config)
         if not CONDITION:
             if CONDITION_2:
-                output_1 = memory.load_elements(output_1_slot, at_param, Rank2ViewedFields.output_1, config)
+                direction_factor = memory.load_elements(output_1_slot, at_param, Rank2ViewedFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -777,7 +774,6 @@ def rank2_viewed_element_1(
         if CONDITION:
             direction = d
         elif CONDITION_2:
-            direction_factor = output_1
             direction = ratio * direction_factor
         elif CONDITION_3:
             direction = ops.div(ops.sign(d), own_shape_1)
@@ -911,8 +907,7 @@ def rank2_viewed_small_matrices_0(
     if CONDITION:
         direction = d
     elif CONDITION_2:
-        output_1 = memory.load_elements(output_1_slot, at_param, Rank2ViewedSmallFields.output_1, config)
-        direction_factor = output_1
+        direction_factor = memory.load_elements(output_1_slot, at_param, Rank2ViewedSmallFields.output_1, config)
         direction = ratio * direction_factor
     elif CONDITION_3:
         direction = ops.div(ops.sign(d), own_shape_1)
@@ -1192,7 +1187,9 @@ def rank2_viewed_transposed_element_1(
         d = memory.load_elements(d_slot, at_param, Rank2ViewedTransposedFields.d, config)
         if not CONDITION:
             if CONDITION_2:
-                output_1 = memory.load_elements(output_1_slot, at_param, Rank2ViewedTransposedFields.output_1, config)
+                direction_factor = memory.load_elements(
+                    output_1_slot, at_param, Rank2ViewedTransposedFields.output_1, config
+                )
 
         if IS_SCALED:
             grad = grad * unscale
@@ -1209,7 +1206,6 @@ def rank2_viewed_transposed_element_1(
         if CONDITION:
             direction = d
         elif CONDITION_2:
-            direction_factor = output_1
             direction = ratio * direction_factor
         elif CONDITION_3:
             direction = ops.div(ops.sign(d), own_shape_1)

@@ -69,13 +69,10 @@ def update_any_capturable(
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         grad = torch._foreach_add(grad, scratch)
     if group.has_momentum:
-        momentum_buffer_2 = grad
         torch._foreach_mul_(momentum_buffer, each.operands(group.momentum, momentum_buffer))
         scratch = torch._foreach_mul(grad, each.operands(group.one_minus_dampening, grad))
         torch._foreach_add_(momentum_buffer, scratch)
-        momentum_buffer = each.apply(
-            torch.where, each.tensors(momentum_buffer_is_new, like), momentum_buffer_2, momentum_buffer
-        )
+        momentum_buffer = each.apply(torch.where, each.tensors(momentum_buffer_is_new, like), grad, momentum_buffer)
         if group.nesterov:
             scratch = torch._foreach_mul(momentum_buffer, each.operands(group.momentum, momentum_buffer))
             grad = torch._foreach_add(grad, scratch)

@@ -31,14 +31,13 @@ def update_any(
     momentum_buffer_unused = 0.0
     grad_2 = grad + group.weight_decay * param
     grad = ops.where(group.has_weight_decay, grad_2, grad)
-    momentum_buffer_2 = grad
-    momentum_buffer_3 = (
+    momentum_buffer_2 = (
         ops.only_where(ops.negation(momentum_buffer_is_new), group.momentum)
         * ops.only_where(ops.negation(momentum_buffer_is_new), momentum_buffer)
         + ops.only_where(ops.negation(momentum_buffer_is_new), group.one_minus_dampening)
         * ops.only_where(ops.negation(momentum_buffer_is_new), grad)
     )
-    momentum_buffer_2 = ops.where(momentum_buffer_is_new, momentum_buffer_2, momentum_buffer_3)
+    momentum_buffer_2 = ops.where(momentum_buffer_is_new, grad, momentum_buffer_2)
     if group.nesterov:
         grad_2 = grad + group.momentum * momentum_buffer_2
     else:

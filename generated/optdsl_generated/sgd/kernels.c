@@ -70,7 +70,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real momentum_buffer = 0;
-                real momentum_buffer_2 = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -86,9 +85,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                     grad = grad + weight_decay * param;
                 }
                 if (FLAG_has_momentum) {
-                    momentum_buffer_2 = grad;
                     momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad;
-                    momentum_buffer = momentum_buffer_is_new ? momentum_buffer_2 : momentum_buffer;
+                    momentum_buffer = momentum_buffer_is_new ? grad : momentum_buffer;
                     if (FLAG_nesterov) {
                         grad = grad + momentum * momentum_buffer;
                     } else {

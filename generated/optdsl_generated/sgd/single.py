@@ -68,9 +68,8 @@ def update_any_capturable(
     if group.has_weight_decay:
         grad = grad.add(param.mul(group.weight_decay))
     if group.has_momentum:
-        momentum_buffer_2 = grad
         momentum_buffer.mul_(group.momentum).add_(grad.mul(group.one_minus_dampening))
-        momentum_buffer = torch.where(ops.tensor(momentum_buffer_is_new, like), momentum_buffer_2, momentum_buffer)
+        momentum_buffer = torch.where(ops.tensor(momentum_buffer_is_new, like), grad, momentum_buffer)
         if group.nesterov:
             grad = grad.add(momentum_buffer.mul(group.momentum))
         else:

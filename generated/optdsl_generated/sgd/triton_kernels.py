@@ -88,9 +88,8 @@ def any_element_0(
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         if HAS_MOMENTUM:
-            momentum_buffer_2 = grad
             momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad
-            momentum_buffer = tl.where(momentum_buffer_is_new, momentum_buffer_2, momentum_buffer)
+            momentum_buffer = tl.where(momentum_buffer_is_new, grad, momentum_buffer)
             if NESTEROV:
                 grad = grad + momentum * momentum_buffer
             else:

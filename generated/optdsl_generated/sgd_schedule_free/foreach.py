@@ -29,13 +29,10 @@ def update_any(
         z = param
     if group.has_weight_decay:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
-    rate = group.rate_6
-    share = group.share_10
-    param_factor = rate * (group.momentum * (1.0 - share) - 1.0)
-    scratch = torch._foreach_lerp(param, z, each.numbers(share, param))
-    torch._foreach_add_(scratch, grad, alpha=each.numbers(param_factor, scratch))
-    param = scratch
-    z = torch._foreach_add(z, grad, alpha=each.numbers(-rate, z))
+    param_factor = group.rate * (group.momentum * (1.0 - group.share) - 1.0)
+    param = torch._foreach_lerp(param, z, each.numbers(group.share, param))
+    torch._foreach_add_(param, grad, alpha=each.numbers(param_factor, param))
+    z = torch._foreach_add(z, grad, alpha=each.numbers(-group.rate, z))
     return (param, z)
 
 
@@ -53,12 +50,10 @@ def update_any_capturable(
     if group.has_weight_decay:
         scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
         grad = torch._foreach_add(grad, scratch)
-    rate = group.rate_6
-    share = group.share_10
-    param_factor = rate * (group.momentum * (1.0 - share) - 1.0)
-    torch._foreach_lerp_(param, z, each.operands(share, param))
+    param_factor = group.rate * (group.momentum * (1.0 - group.share) - 1.0)
+    torch._foreach_lerp_(param, z, each.operands(group.share, param))
     scratch = torch._foreach_mul(grad, each.operands(param_factor, grad))
     torch._foreach_add_(param, scratch)
-    scratch = torch._foreach_mul(grad, each.operands(rate, grad))
+    scratch = torch._foreach_mul(grad, each.operands(group.rate, grad))
     torch._foreach_sub_(z, scratch)
     return (param, z)

@@ -24,9 +24,7 @@ def update_any(group: AnyGroup, step: Tensor, param: Tensor, grad: Tensor, z: Te
     z = ops.where(z_is_new, param, z)
     grad_2 = grad + group.weight_decay * param
     grad = ops.where(group.has_weight_decay, grad_2, grad)
-    rate = group.rate_6
-    share = group.share_10
-    param_factor = rate * (group.momentum * (1.0 - share) - 1.0)
-    param = ops.lerp(param, z, share) + param_factor * grad
-    z = z - rate * grad
+    param_factor = group.rate * (group.momentum * (1.0 - group.share) - 1.0)
+    param = ops.lerp(param, z, group.share) + param_factor * grad
+    z = z - group.rate * grad
     return (param, z)

@@ -29,15 +29,13 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double rate_6 = frame->group[2];
-    const double share_10 = frame->group[3];
+    const double rate = frame->group[2];
+    const double share = frame->group[3];
     const double momentum = frame->group[4];
     double step = *frame->entry->step;
     bool z_is_new = step == 1.0;
     SCALARS(BUFFER_z_is_new)[0] = z_is_new;
-    double rate = rate_6;
     SCALARS(BUFFER_rate)[0] = rate;
-    double share = share_10;
     SCALARS(BUFFER_share)[0] = share;
     double param_factor = rate * (momentum * (1.0 - share) - 1.0);
     SCALARS(BUFFER_param_factor)[0] = param_factor;

@@ -22,8 +22,8 @@ class AnyGroup(NamedTuple):
     has_weight_decay: bool
     unscale: float
     weight_decay: float
-    rate_6: float
-    share_10: float
+    rate: float
+    share: float
     momentum: float
 
 

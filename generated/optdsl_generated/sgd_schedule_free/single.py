@@ -28,11 +28,9 @@ def update_any(group: AnyGroup, step: float, param: Tensor, grad: Tensor, z: Ten
         z = param
     if group.has_weight_decay:
         grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
-    rate = group.rate_6
-    share = group.share_10
-    param_factor = rate * (group.momentum * (1.0 - share) - 1.0)
-    param = param.lerp(z, ops.fit(share, like)).add_(grad, alpha=ops.fit(param_factor, like))
-    z = z.add(grad, alpha=ops.fit(-rate, like))
+    param_factor = group.rate * (group.momentum * (1.0 - group.share) - 1.0)
+    param = param.lerp(z, ops.fit(group.share, like)).add_(grad, alpha=ops.fit(param_factor, like))
+    z = z.add(grad, alpha=ops.fit(-group.rate, like))
     return (param, z)
 
 
@@ -49,9 +47,7 @@ def update_any_capturable(
     z = torch.where(ops.tensor(z_is_new, like), param, z)
     if group.has_weight_decay:
         grad = grad.add(param.mul(group.weight_decay))
-    rate = group.rate_6
-    share = group.share_10
-    param_factor = rate * (group.momentum * (1.0 - share) - 1.0)
-    param.lerp_(z, ops.fit(share, like)).add_(grad.mul(param_factor))
-    z.sub_(grad.mul(rate))
+    param_factor = group.rate * (group.momentum * (1.0 - group.share) - 1.0)
+    param.lerp_(z, ops.fit(group.share, like)).add_(grad.mul(param_factor))
+    z.sub_(grad.mul(group.rate))
     return (param, z)

@@ -27,13 +27,11 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    rate_6 = memory.number(numbers, entry, AnyNumbers.rate_6, tl.float64)
-    share_10 = memory.number(numbers, entry, AnyNumbers.share_10, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_6, tl.float64)
+    share = memory.number(numbers, entry, AnyNumbers.share_10, tl.float64)
     momentum = memory.number(numbers, entry, AnyNumbers.momentum, tl.float64)
 
     z_is_new = step == 1.0
-    rate = rate_6
-    share = share_10
     param_factor = rate * (momentum * (1.0 - share) - 1.0)
 
     memory.store_scalar(entry, AnyFields.z_is_new, z_is_new)

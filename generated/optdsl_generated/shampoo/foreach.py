@@ -33,13 +33,12 @@ def update_vector(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    average = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     scratch = torch._foreach_div(exp_avg_sq, each.numbers(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.numbers(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr, param))
@@ -74,12 +73,11 @@ def update_matrix_before(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
+    average = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.numbers(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    torch._foreach_div_(exp_avg_2, each.numbers(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    torch._foreach_div_(average, each.numbers(one_minus_beta1_to_step, average))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     torch._foreach_div_(exp_avg_sq_2, each.numbers(one_minus_grafting_beta2_to_step, exp_avg_sq_2))
     torch._foreach_sqrt_(exp_avg_sq_2)
@@ -134,13 +132,12 @@ def update_matrix(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    average = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     scratch = torch._foreach_div(exp_avg_sq, each.numbers(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.numbers(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.condition:
         condition = step >= group.start
         direction_2 = output_1
@@ -188,10 +185,9 @@ def update_matrix_viewed_before(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
+    average = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    torch._foreach_div_(exp_avg_2, each.numbers(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    torch._foreach_div_(average, each.numbers(one_minus_beta1_to_step, average))
     return (
         param,
         exp_avg,
@@ -238,28 +234,26 @@ def update_matrix_viewed(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    average = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     scratch = torch._foreach_div(exp_avg_sq, each.numbers(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.numbers(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.condition:
         condition = step >= group.start
         shaped = output_1
         if condition:
             row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
             torch._foreach_sqrt_(row_sum_square_direction)
-            direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            direction_factor = each.sum_of_squares(row_sum_square_direction, axis=-2)
             row_sum_square_shaped = each.sum_of_squares(shaped, axis=-1)
             torch._foreach_sqrt_(row_sum_square_shaped)
-            direction_column_sum_2 = each.sum_of_squares(row_sum_square_shaped, axis=-2)
+            direction_column_sum = each.sum_of_squares(row_sum_square_shaped, axis=-2)
+            torch._foreach_sqrt_(direction_factor)
             torch._foreach_sqrt_(direction_column_sum)
-            torch._foreach_sqrt_(direction_column_sum_2)
-            torch._foreach_add_(direction_column_sum_2, 1e-16)
-            torch._foreach_div_(direction_column_sum, direction_column_sum_2)
-            direction_factor = direction_column_sum
+            torch._foreach_add_(direction_column_sum, 1e-16)
+            torch._foreach_div_(direction_factor, direction_column_sum)
             direction = torch._foreach_mul(shaped, direction_factor)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.numbers(group.decay, param))
@@ -293,13 +287,12 @@ def update_vector_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.has_weight_decay:
         torch._foreach_mul_(param, each.operands(group.decay, param))
     torch._foreach_mul_(direction, each.operands(group.lr, direction))
@@ -336,12 +329,11 @@ def update_matrix_before_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    average = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    torch._foreach_div_(average, each.operands(one_minus_beta1_to_step, average))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     torch._foreach_div_(exp_avg_sq_2, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq_2))
     torch._foreach_sqrt_(exp_avg_sq_2)
@@ -398,13 +390,12 @@ def update_matrix_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.condition:
         condition = step >= group.start
         direction_2 = output_1
@@ -453,10 +444,9 @@ def update_matrix_viewed_before_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    average = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    torch._foreach_div_(average, each.operands(one_minus_beta1_to_step, average))
     return (
         param,
         exp_avg,
@@ -505,27 +495,25 @@ def update_matrix_viewed_capturable(
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
     one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
-    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
     one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
     scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.condition:
         condition = step >= group.start
         shaped = output_1
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
         torch._foreach_sqrt_(row_sum_square_direction)
-        direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+        direction_factor = each.sum_of_squares(row_sum_square_direction, axis=-2)
         row_sum_square_shaped = each.sum_of_squares(shaped, axis=-1)
         torch._foreach_sqrt_(row_sum_square_shaped)
-        direction_column_sum_2 = each.sum_of_squares(row_sum_square_shaped, axis=-2)
+        direction_column_sum = each.sum_of_squares(row_sum_square_shaped, axis=-2)
+        torch._foreach_sqrt_(direction_factor)
         torch._foreach_sqrt_(direction_column_sum)
-        torch._foreach_sqrt_(direction_column_sum_2)
-        torch._foreach_add_(direction_column_sum_2, 1e-16)
-        torch._foreach_div_(direction_column_sum, direction_column_sum_2)
-        direction_factor = direction_column_sum
+        torch._foreach_add_(direction_column_sum, 1e-16)
+        torch._foreach_div_(direction_factor, direction_column_sum)
         direction_2 = torch._foreach_mul(shaped, direction_factor)
         direction = each.apply(torch.where, each.tensors(condition, like), direction_2, direction)
     if group.has_weight_decay:

@@ -326,7 +326,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real output_1 = 0;
                 real direction_2 = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -344,8 +343,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction_2 = output_1;
+                    direction_2 = LOAD_HALF(FORMAT_output_1, output_1__at);
                     direction = condition ? direction_2 : direction;
                 }
                 if (FLAG_has_weight_decay) {
@@ -561,7 +559,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd reduction(+ : row_sum_square_direction, row_sum_square_shaped)
             for (int i = from; i < to; i++) {
-                real output_1 = 0;
                 real shaped = 0;
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
                 if (FLAG_is_scaled) {
@@ -578,8 +575,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    shaped = output_1;
+                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
                     if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
                     if (WIDE) row_sum_square_shaped += op_square(shaped); else row_sum_square_shaped_terms[i] = op_square(shaped);
                 }
@@ -679,7 +675,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction_factor = 0;
-                real output_1 = 0;
                 real shaped = 0;
                 real direction_2 = 0;
                 if (FLAG_condition) {
@@ -701,8 +696,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    shaped = output_1;
+                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
                     direction_2 = shaped * direction_factor;
                     direction = condition ? direction_2 : direction;
                 }
@@ -833,7 +827,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
-                real output_1 = 0;
                 real shaped = 0;
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
                 if (FLAG_is_scaled) {
@@ -850,8 +843,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    shaped = output_1;
+                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
                     row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
                     row_sum_square_shaped_at[i] = combined(SUM, row_sum_square_shaped_at[i], op_square(shaped));
                 }
@@ -951,7 +943,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction_factor = 0;
-                real output_1 = 0;
                 real shaped = 0;
                 real direction_2 = 0;
                 if (FLAG_condition) {
@@ -973,8 +964,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    shaped = output_1;
+                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
                     direction_2 = shaped * direction_factor;
                     direction = condition ? direction_2 : direction;
                 }
@@ -1103,7 +1093,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd reduction(+ : row_sum_square_direction, row_sum_square_shaped)
             for (int i = from; i < to; i++) {
-                real output_1 = 0;
                 real shaped = 0;
                 real grad = LOAD(FORMAT_grad, grad_at[i]);
                 if (FLAG_is_scaled) {
@@ -1120,8 +1109,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    shaped = output_1;
+                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
                     if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
                     if (WIDE) row_sum_square_shaped += op_square(shaped); else row_sum_square_shaped_terms[i] = op_square(shaped);
                 }
@@ -1221,7 +1209,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real direction_factor = 0;
-                real output_1 = 0;
                 real shaped = 0;
                 real direction_2 = 0;
                 if (FLAG_condition) {
@@ -1243,8 +1230,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                    shaped = output_1;
+                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
                     direction_2 = shaped * direction_factor;
                     direction = condition ? direction_2 : direction;
                 }
@@ -1379,7 +1365,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
-                real output_1 = 0;
                 real shaped = 0;
                 real row_sum_square_direction = 0;
                 real row_sum_square_shaped = 0;
@@ -1402,8 +1387,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real average = exp_avg / one_minus_beta1_to_step;
                 real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
                 if (FLAG_condition) {
-                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    shaped = output_1;
+                    shaped = LOAD_HALF(FORMAT_output_1, output_1__at);
                     row_sum_square_direction = op_square(direction);
                     row_sum_square_shaped = op_square(shaped);
                     direction_column_sum = op_square(op_sqrt(row_sum_square_direction));

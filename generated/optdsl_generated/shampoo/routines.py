@@ -32,7 +32,6 @@ def update_matrix(options: Options, stack: Operands) -> None:
     new_share = ops.where(options["beta2"] == 1.0, 1.0, 1.0 - options["beta2"])
     beta2_is_one = options["beta2"] == 1.0
     beta2 = options["beta2"]
-    share = new_share
     power = ops.div(
         1.0,
         2.0
@@ -46,8 +45,7 @@ def update_matrix(options: Options, stack: Operands) -> None:
     neg_power = -power
     is_needed = (condition and has_left) or (condition and has_right)
     if is_needed:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
     if has_left:
         left = stack.load("left")
         left_root_unused = stack.load("<left_root is new>")
@@ -64,10 +62,8 @@ def update_matrix(options: Options, stack: Operands) -> None:
             right_root = stack.eye(shape_minus_1)
     step_2 = stack.load("step")
     if condition:
-        input_2 = stack.load("<input 2>")
-        average = input_2
-        input_3 = stack.load("<input 3>")
-        direction = input_3
+        average = stack.load("<input 2>")
+        direction = stack.load("<input 3>")
         is_due = (
             step_2 == start
             or (
@@ -76,12 +72,11 @@ def update_matrix(options: Options, stack: Operands) -> None:
             )
         )
         if beta2_is_one:
-            new_weight = 1.0
+            weight = 1.0
         else:
-            new_weight = 1.0 - ops.power(beta2, step_2)
-        weight = new_weight
+            weight = 1.0 - ops.power(beta2, step_2)
         if has_left:
-            left = stack.add_gram("left", grad, grad.mT, beta2, share)
+            left = stack.add_gram("left", grad, grad.mT, beta2, new_share)
             if is_due:
                 statistic = ops.div(left, weight)
                 eigh = decompositions.eigh(statistic)
@@ -93,7 +88,7 @@ def update_matrix(options: Options, stack: Operands) -> None:
                     vectors.mT,
                 )
         if has_right:
-            right = stack.add_gram("right", grad.mT, grad, beta2, share)
+            right = stack.add_gram("right", grad.mT, grad, beta2, new_share)
             if is_due:
                 statistic = ops.div(right, weight)
                 eigh = decompositions.eigh(statistic)
@@ -147,7 +142,6 @@ def update_matrix_general(options: Options, stack: Operands) -> None:
     new_share = ops.where(options["beta2"] == 1.0, 1.0, 1.0 - options["beta2"])
     beta2_is_one = options["beta2"] == 1.0
     beta2 = options["beta2"]
-    share = new_share
     power = ops.div(
         1.0,
         2.0
@@ -161,8 +155,7 @@ def update_matrix_general(options: Options, stack: Operands) -> None:
     neg_power = -power
     is_needed = (condition and has_left) or (condition and has_right)
     if is_needed:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
     if has_left:
         left = stack.load("left")
         left_root_unused = stack.load("<left_root is new>")
@@ -179,10 +172,8 @@ def update_matrix_general(options: Options, stack: Operands) -> None:
             right_root = stack.eye(shape_minus_1)
     step_2 = stack.load("step")
     if condition:
-        input_2 = stack.load("<input 2>")
-        average = input_2
-        input_3 = stack.load("<input 3>")
-        direction = input_3
+        average = stack.load("<input 2>")
+        direction = stack.load("<input 3>")
         is_due = (
             step_2 == start
             or (
@@ -191,10 +182,9 @@ def update_matrix_general(options: Options, stack: Operands) -> None:
             )
         )
         new_weight = 1.0 - ops.power(beta2, step_2)
-        new_weight = ops.where(beta2_is_one, 1.0, new_weight)
-        weight = new_weight
+        weight = ops.where(beta2_is_one, 1.0, new_weight)
         if has_left:
-            left = stack.add_gram("left", grad, grad.mT, beta2, share)
+            left = stack.add_gram("left", grad, grad.mT, beta2, new_share)
             if is_due:
                 statistic = ops.div(left, stack.operand(weight))
                 eigh = decompositions.eigh(statistic)
@@ -206,7 +196,7 @@ def update_matrix_general(options: Options, stack: Operands) -> None:
                     vectors.mT,
                 )
         if has_right:
-            right = stack.add_gram("right", grad.mT, grad, beta2, share)
+            right = stack.add_gram("right", grad.mT, grad, beta2, new_share)
             if is_due:
                 statistic = ops.div(right, stack.operand(weight))
                 eigh = decompositions.eigh(statistic)
@@ -260,7 +250,6 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
     new_share = ops.where(options["beta2"] == 1.0, 1.0, 1.0 - options["beta2"])
     beta2_is_one = options["beta2"] == 1.0
     beta2 = options["beta2"]
-    share = new_share
     power = ops.div(
         1.0,
         2.0
@@ -274,8 +263,7 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
     neg_power = -power
     is_needed = (condition and has_left) or (condition and has_right)
     if is_needed:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
     if has_left:
         left = stack.load("left")
         left_root_unused = stack.load("<left_root is new>")
@@ -292,8 +280,7 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
             right_root = stack.eye(shape_minus_1)
     step_2 = stack.load("step")
     if condition:
-        input_2 = stack.load("<input 2>")
-        average = input_2
+        average = stack.load("<input 2>")
         is_due = (
             step_2 == start
             or (
@@ -302,12 +289,11 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
             )
         )
         if beta2_is_one:
-            new_weight = 1.0
+            weight = 1.0
         else:
-            new_weight = 1.0 - ops.power(beta2, step_2)
-        weight = new_weight
+            weight = 1.0 - ops.power(beta2, step_2)
         if has_left:
-            left = stack.add_gram("left", grad, grad.mT, beta2, share)
+            left = stack.add_gram("left", grad, grad.mT, beta2, new_share)
             if is_due:
                 statistic = ops.div(left, weight)
                 eigh = decompositions.eigh(statistic)
@@ -319,7 +305,7 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
                     vectors.mT,
                 )
         if has_right:
-            right = stack.add_gram("right", grad.mT, grad, beta2, share)
+            right = stack.add_gram("right", grad.mT, grad, beta2, new_share)
             if is_due:
                 statistic = ops.div(right, weight)
                 eigh = decompositions.eigh(statistic)
@@ -367,7 +353,6 @@ def update_matrix_viewed_general(options: Options, stack: Operands) -> None:
     new_share = ops.where(options["beta2"] == 1.0, 1.0, 1.0 - options["beta2"])
     beta2_is_one = options["beta2"] == 1.0
     beta2 = options["beta2"]
-    share = new_share
     power = ops.div(
         1.0,
         2.0
@@ -381,8 +366,7 @@ def update_matrix_viewed_general(options: Options, stack: Operands) -> None:
     neg_power = -power
     is_needed = (condition and has_left) or (condition and has_right)
     if is_needed:
-        input_1 = stack.load("<input 1>")
-        grad = input_1
+        grad = stack.load("<input 1>")
     if has_left:
         left = stack.load("left")
         left_root_unused = stack.load("<left_root is new>")
@@ -399,8 +383,7 @@ def update_matrix_viewed_general(options: Options, stack: Operands) -> None:
             right_root = stack.eye(shape_minus_1)
     step_2 = stack.load("step")
     if condition:
-        input_2 = stack.load("<input 2>")
-        average = input_2
+        average = stack.load("<input 2>")
         is_due = (
             step_2 == start
             or (
@@ -409,10 +392,9 @@ def update_matrix_viewed_general(options: Options, stack: Operands) -> None:
             )
         )
         new_weight = 1.0 - ops.power(beta2, step_2)
-        new_weight = ops.where(beta2_is_one, 1.0, new_weight)
-        weight = new_weight
+        weight = ops.where(beta2_is_one, 1.0, new_weight)
         if has_left:
-            left = stack.add_gram("left", grad, grad.mT, beta2, share)
+            left = stack.add_gram("left", grad, grad.mT, beta2, new_share)
             if is_due:
                 statistic = ops.div(left, stack.operand(weight))
                 eigh = decompositions.eigh(statistic)
@@ -424,7 +406,7 @@ def update_matrix_viewed_general(options: Options, stack: Operands) -> None:
                     vectors.mT,
                 )
         if has_right:
-            right = stack.add_gram("right", grad.mT, grad, beta2, share)
+            right = stack.add_gram("right", grad.mT, grad, beta2, new_share)
             if is_due:
                 statistic = ops.div(right, stack.operand(weight))
                 eigh = decompositions.eigh(statistic)

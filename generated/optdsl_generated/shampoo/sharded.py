@@ -27,11 +27,10 @@ def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> S
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    average = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
-    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    torch._foreach_div_(average, each.operands(one_minus_beta1_to_step, average))
     torch._foreach_div_(exp_avg_sq_2, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq_2))
     torch._foreach_sqrt_(exp_avg_sq_2)
     torch._foreach_add_(exp_avg_sq_2, each.operands(group.grafting_epsilon, exp_avg_sq_2))
@@ -65,12 +64,11 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
-    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
     scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.condition:
         direction_2 = output_1
         direction = each.apply(torch.where, each.tensors(condition, like), direction_2, direction)
@@ -95,9 +93,8 @@ def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
-    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    average = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    torch._foreach_div_(average, each.operands(one_minus_beta1_to_step, average))
     return {"<input 1>": grad if group.is_needed_2 else None, "<input 2>": average if group.condition else None}
 
 
@@ -118,16 +115,14 @@ def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    direction = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
-    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
-    average = exp_avg_2
+    torch._foreach_div_(direction, each.operands(one_minus_beta1_to_step, direction))
     torch._foreach_div_(exp_avg_sq_2, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq_2))
     torch._foreach_sqrt_(exp_avg_sq_2)
     torch._foreach_add_(exp_avg_sq_2, each.operands(group.grafting_epsilon, exp_avg_sq_2))
-    torch._foreach_div_(average, exp_avg_sq_2)
-    direction = average
+    torch._foreach_div_(direction, exp_avg_sq_2)
     if group.condition:
         shaped = output_1
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
@@ -180,12 +175,11 @@ def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
-    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    direction = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
     scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
     torch._foreach_sqrt_(scratch)
     torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
-    torch._foreach_div_(average, scratch)
-    direction = average
+    torch._foreach_div_(direction, scratch)
     if group.condition:
         shaped = output_1
         direction_2 = torch._foreach_mul(shaped, direction_factor)

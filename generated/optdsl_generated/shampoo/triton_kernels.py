@@ -427,7 +427,7 @@ def matrix_element_0(
         exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            direction = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -436,10 +436,13 @@ def matrix_element_0(
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
-        direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+        direction_2 = ops.div(
+            average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon
+        )
         if CONDITION:
-            direction_2 = output_1
-            direction = tl.where(condition, direction_2, direction)
+            direction = tl.where(condition, direction, direction_2)
+        else:
+            direction = direction_2
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * direction
@@ -594,7 +597,7 @@ def matrix_viewed_element_0(
         exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            shaped = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -605,7 +608,6 @@ def matrix_viewed_element_0(
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            shaped = output_1
             reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
             reductions.write(row_sum_square_shaped_out, "sum", "row", tile, ops.square(shaped), at_element)
 
@@ -720,7 +722,7 @@ def matrix_viewed_element_2(
         exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+            shaped = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -731,7 +733,6 @@ def matrix_viewed_element_2(
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            shaped = output_1
             direction_2 = shaped * direction_factor
             direction = tl.where(condition, direction_2, direction)
         if HAS_WEIGHT_DECAY:
@@ -840,8 +841,7 @@ def matrix_viewed_small_matrices_0(
     average = ops.div(exp_avg, one_minus_beta1_to_step)
     direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
     if CONDITION:
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
-        shaped = output_1
+        shaped = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
         row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
         row_sum_square_shaped = reductions.along("sum", ops.square(shaped), at_element, config, axis=-1)
         direction_column_sum = reductions.along(
@@ -952,7 +952,7 @@ def matrix_viewed_transposed_element_0(
         exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            shaped = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -963,7 +963,6 @@ def matrix_viewed_transposed_element_0(
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            shaped = output_1
             row_sum_square_direction = reductions.add(
                 "sum", row_sum_square_direction, ops.square(direction), at_element
             )
@@ -1104,7 +1103,7 @@ def matrix_viewed_transposed_element_2(
         exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config)
         if CONDITION:
-            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+            shaped = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
 
         if IS_SCALED:
             grad = grad * unscale
@@ -1115,7 +1114,6 @@ def matrix_viewed_transposed_element_2(
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            shaped = output_1
             direction_2 = shaped * direction_factor
             direction = tl.where(condition, direction_2, direction)
         if HAS_WEIGHT_DECAY:

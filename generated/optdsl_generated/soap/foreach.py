@@ -32,17 +32,15 @@ def update_vector(
     count = step - 1.0
     has_count = count > 0.0
     if has_count:
-        rotated = grad
-        torch._foreach_lerp_(rotated_avg, rotated, each.numbers(group.one_minus_beta1, rotated_avg))
-        scratch = torch._foreach_mul(rotated, rotated)
+        torch._foreach_lerp_(rotated_avg, grad, each.numbers(group.one_minus_beta1, rotated_avg))
+        scratch = torch._foreach_mul(grad, grad)
         torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_beta2, exp_avg_sq))
         scratch = torch._foreach_sqrt(exp_avg_sq)
         torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
         direction = torch._foreach_div(rotated_avg, scratch)
         if group.normalize_gradient:
             sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_direction, numel)) + group.eps
+            direction_divisor = ops.sqrt(ops.div(sum_square_direction, group.numel)) + group.eps
             torch._foreach_div_(direction, each.numbers(direction_divisor, direction))
         if group.correct_bias:
             rate = ops.div(
@@ -95,8 +93,8 @@ def update_matrix_before(
         left_basis_unused,
         right_basis_unused,
         grad,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -152,8 +150,8 @@ def update_matrix(
     exp_avg_sq = output_3
     return (
         param,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,
@@ -204,8 +202,8 @@ def update_matrix_viewed_before(
         left_basis_unused,
         right_basis_unused,
         grad,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -250,15 +248,12 @@ def update_matrix_viewed(
     if has_count:
         if group.normalize_gradient:
             row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
-            columns = group.columns
-            torch._foreach_div_(row_sum_square_direction, each.numbers(columns, row_sum_square_direction))
+            torch._foreach_div_(row_sum_square_direction, each.numbers(group.columns, row_sum_square_direction))
             torch._foreach_sqrt_(row_sum_square_direction)
-            direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
-            rows = group.rows
-            torch._foreach_div_(direction_column_sum, each.numbers(rows, direction_column_sum))
-            torch._foreach_sqrt_(direction_column_sum)
-            torch._foreach_add_(direction_column_sum, each.numbers(group.eps, direction_column_sum))
-            direction_divisor = direction_column_sum
+            direction_divisor = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            torch._foreach_div_(direction_divisor, each.numbers(group.rows, direction_divisor))
+            torch._foreach_sqrt_(direction_divisor)
+            torch._foreach_add_(direction_divisor, each.numbers(group.eps, direction_divisor))
             direction = torch._foreach_div(direction, direction_divisor)
         if group.correct_bias:
             rate = ops.div(
@@ -273,8 +268,8 @@ def update_matrix_viewed(
     exp_avg_sq = output_3
     return (
         param,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,
@@ -302,17 +297,15 @@ def update_vector_capturable(
         grad = torch._foreach_neg(grad)
     count = step - 1.0
     has_count = count > 0.0
-    rotated = grad
-    rotated_avg_2 = torch._foreach_lerp(rotated_avg, rotated, each.operands(group.one_minus_beta1, rotated_avg))
-    scratch = torch._foreach_mul(rotated, rotated)
+    rotated_avg_2 = torch._foreach_lerp(rotated_avg, grad, each.operands(group.one_minus_beta1, rotated_avg))
+    scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_beta2, exp_avg_sq))
     scratch = torch._foreach_sqrt(exp_avg_sq_2)
     torch._foreach_add_(scratch, each.operands(group.eps, scratch))
     direction = torch._foreach_div(rotated_avg_2, scratch)
     if group.normalize_gradient:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_direction, numel)) + group.eps
+        direction_divisor = ops.sqrt(ops.div(sum_square_direction, group.numel)) + group.eps
         torch._foreach_div_(direction, each.operands(direction_divisor, direction))
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
@@ -368,8 +361,8 @@ def update_matrix_before_capturable(
         left_basis_unused,
         right_basis_unused,
         grad,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -426,8 +419,8 @@ def update_matrix_capturable(
     exp_avg_sq = output_3
     return (
         param,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,
@@ -479,8 +472,8 @@ def update_matrix_viewed_before_capturable(
         left_basis_unused,
         right_basis_unused,
         grad,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -526,15 +519,12 @@ def update_matrix_viewed_capturable(
     direction = output_1
     if group.normalize_gradient:
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
-        columns = group.columns
-        torch._foreach_div_(row_sum_square_direction, each.operands(columns, row_sum_square_direction))
+        torch._foreach_div_(row_sum_square_direction, each.operands(group.columns, row_sum_square_direction))
         torch._foreach_sqrt_(row_sum_square_direction)
-        direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
-        rows = group.rows
-        torch._foreach_div_(direction_column_sum, each.operands(rows, direction_column_sum))
-        torch._foreach_sqrt_(direction_column_sum)
-        torch._foreach_add_(direction_column_sum, each.operands(group.eps, direction_column_sum))
-        direction_divisor = direction_column_sum
+        direction_divisor = each.sum_of_squares(row_sum_square_direction, axis=-2)
+        torch._foreach_div_(direction_divisor, each.operands(group.rows, direction_divisor))
+        torch._foreach_sqrt_(direction_divisor)
+        torch._foreach_add_(direction_divisor, each.operands(group.eps, direction_divisor))
         direction = torch._foreach_div(direction, direction_divisor)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
@@ -549,8 +539,8 @@ def update_matrix_viewed_capturable(
     exp_avg_sq = output_3
     return (
         param,
-        each.apply(torch.clone, rotated_avg),
-        each.apply(torch.clone, exp_avg_sq),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,

@@ -24,18 +24,23 @@ def update_vector(
         grad = -grad
     count = step - 1.0
     has_count = count > 0.0
-    rotated = grad
     rotated_avg_2 = ops.lerp(
-        ops.only_where(has_count, rotated_avg), rotated, ops.only_where(has_count, group.one_minus_beta1)
+        ops.only_where(has_count, rotated_avg),
+        ops.only_where(has_count, grad),
+        ops.only_where(has_count, group.one_minus_beta1),
     )
     exp_avg_sq_2 = ops.lerp(
-        ops.only_where(has_count, exp_avg_sq), ops.square(rotated), ops.only_where(has_count, group.one_minus_beta2)
+        ops.only_where(has_count, exp_avg_sq),
+        ops.square(ops.only_where(has_count, grad)),
+        ops.only_where(has_count, group.one_minus_beta2),
     )
     direction = ops.div(rotated_avg_2, ops.sqrt(exp_avg_sq_2) + ops.only_where(has_count, group.eps))
     if group.normalize_gradient:
         sum_square_direction = ops.square(direction).sum().double()
-        numel = ops.only_where(has_count, group.numel)
-        direction_divisor = ops.sqrt(ops.div(sum_square_direction, numel)) + ops.only_where(has_count, group.eps)
+        direction_divisor = (
+            ops.sqrt(ops.div(sum_square_direction, ops.only_where(has_count, group.numel)))
+            + ops.only_where(has_count, group.eps)
+        )
         direction = ops.div(direction, direction_divisor)
     if group.correct_bias:
         rate = ops.div(
@@ -45,7 +50,7 @@ def update_vector(
         )
     else:
         rate = group.lr
-    param_2 = ops.only_where(has_count, param) - rate * direction
+    param_2 = ops.only_where(has_count, param) - ops.only_where(has_count, rate) * direction
     param_3 = param_2 * ops.only_where(has_count, group.decay)
     param_2 = ops.where(group.has_weight_decay, param_3, param_2)
     param = ops.where(has_count, param_2, param)
@@ -120,7 +125,7 @@ def update_matrix(
         )
     else:
         rate = group.lr
-    param_2 = ops.only_where(has_count, param) - rate * ops.only_where(has_count, direction)
+    param_2 = ops.only_where(has_count, param) - ops.only_where(has_count, rate) * ops.only_where(has_count, direction)
     param_3 = param_2 * ops.only_where(has_count, group.decay)
     param_2 = ops.where(group.has_weight_decay, param_3, param_2)
     param = ops.where(has_count, param_2, param)
@@ -201,10 +206,13 @@ def update_matrix_viewed(
     direction = output_1
     if group.normalize_gradient:
         row_sum_square_direction = ops.square(ops.only_where(has_count, direction)).sum(-1, keepdim=True)
-        columns = ops.only_where(has_count, group.columns)
-        direction_column_sum = ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))).sum(-2, keepdim=True)
-        rows = ops.only_where(has_count, group.rows)
-        direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + ops.only_where(has_count, group.eps)
+        direction_column_sum = ops.square(
+            ops.sqrt(ops.div(row_sum_square_direction, ops.only_where(has_count, group.columns)))
+        ).sum(-2, keepdim=True)
+        direction_divisor = (
+            ops.sqrt(ops.div(direction_column_sum, ops.only_where(has_count, group.rows)))
+            + ops.only_where(has_count, group.eps)
+        )
         direction = ops.div(ops.only_where(has_count, direction), direction_divisor)
     if group.correct_bias:
         rate = ops.div(
@@ -214,7 +222,7 @@ def update_matrix_viewed(
         )
     else:
         rate = group.lr
-    param_2 = ops.only_where(has_count, param) - rate * direction
+    param_2 = ops.only_where(has_count, param) - ops.only_where(has_count, rate) * ops.only_where(has_count, direction)
     param_3 = param_2 * ops.only_where(has_count, group.decay)
     param_2 = ops.where(group.has_weight_decay, param_3, param_2)
     param = ops.where(has_count, param_2, param)

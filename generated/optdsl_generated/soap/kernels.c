@@ -35,15 +35,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double lr = frame->group[5];
     const double beta2 = frame->group[6];
     const double beta1 = frame->group[7];
-    double numel_2 = 0;
     double rate = 0;
     double step = *frame->entry->step;
     double count = step - 1.0;
     bool has_count = count > 0.0;
     SCALARS(BUFFER_has_count)[0] = has_count;
     if (FLAG_normalize_gradient) {
-        numel_2 = numel;
-        SCALARS(BUFFER_numel)[0] = numel_2;
+        SCALARS(BUFFER_numel)[0] = numel;
     }
     if (FLAG_correct_bias) {
         rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
@@ -80,9 +78,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             }
             real rotated_avg = LOAD(FORMAT_rotated_avg, rotated_avg_at[i]);
             real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            real rotated = grad;
-            rotated_avg = op_lerp(rotated_avg, rotated, one_minus_beta1);
-            exp_avg_sq = op_lerp(exp_avg_sq, op_square(rotated), one_minus_beta2);
+            rotated_avg = op_lerp(rotated_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
             real direction = rotated_avg / (op_sqrt(exp_avg_sq) + eps);
             if (FLAG_normalize_gradient) {
                 sum_square_direction += op_square(direction);
@@ -151,9 +148,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 }
                 real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                real rotated = grad;
-                real rotated_avg_2 = op_lerp(rotated_avg, rotated, one_minus_beta1);
-                real exp_avg_sq_2 = op_lerp(exp_avg_sq, op_square(rotated), one_minus_beta2);
+                real rotated_avg_2 = op_lerp(rotated_avg, grad, one_minus_beta1);
+                real exp_avg_sq_2 = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
                 real direction = rotated_avg_2 / (op_sqrt(exp_avg_sq_2) + eps);
                 if (FLAG_normalize_gradient) {
                     direction = direction / direction_divisor;
@@ -383,17 +379,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
-                real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                real direction = output_1;
+                real direction = LOAD_HALF(FORMAT_output_1, output_1__at);
                 real param_2 = param - rate * direction;
                 if (FLAG_has_weight_decay) {
                     param_2 = param_2 * decay;
                 }
                 param = has_count ? param_2 : param;
-                real output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                real rotated_avg = output_2;
-                real output_3 = LOAD_HALF(FORMAT_output_3, output_3__at);
-                real exp_avg_sq = output_3;
+                real rotated_avg = LOAD_HALF(FORMAT_output_2, output_2__at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_output_3, output_3__at);
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -549,8 +542,6 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta1 = frame->group[6];
     double left_basis_unused = 0;
     double right_basis_unused = 0;
-    double columns_2 = 0;
-    double rows_2 = 0;
     double rate = 0;
     if (FLAG_has_left) {
         left_basis_unused = 0.0;
@@ -563,10 +554,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     bool has_count = count > 0.0;
     SCALARS(BUFFER_has_count)[0] = has_count;
     if (FLAG_normalize_gradient) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_columns)[0] = columns;
+        SCALARS(BUFFER_rows)[0] = rows;
     }
     if (FLAG_correct_bias) {
         rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
@@ -595,8 +584,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd reduction(+ : row_sum_square_direction)
             for (int i = from; i < to; i++) {
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
+                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_normalize_gradient) {
                     if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
                 }
@@ -693,8 +681,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     direction_divisor = direction_divisor_at[i];
                 }
                 real param = LOAD(FORMAT_param, param_at[i]);
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
+                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_normalize_gradient) {
                     direction = direction / direction_divisor;
                 }
@@ -703,10 +690,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     param_2 = param_2 * decay;
                 }
                 param = has_count ? param_2 : param;
-                real output_2 = LOAD(FORMAT_output_2, output_2__at[i]);
-                real rotated_avg = output_2;
-                real output_3 = LOAD(FORMAT_output_3, output_3__at[i]);
-                real exp_avg_sq = output_3;
+                real rotated_avg = LOAD(FORMAT_output_2, output_2__at[i]);
+                real exp_avg_sq = LOAD(FORMAT_output_3, output_3__at[i]);
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
                 exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -777,8 +762,6 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta1 = frame->group[6];
     double left_basis_unused = 0;
     double right_basis_unused = 0;
-    double columns_2 = 0;
-    double rows_2 = 0;
     double rate = 0;
     if (FLAG_has_left) {
         left_basis_unused = 0.0;
@@ -791,10 +774,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     bool has_count = count > 0.0;
     SCALARS(BUFFER_has_count)[0] = has_count;
     if (FLAG_normalize_gradient) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_columns)[0] = columns;
+        SCALARS(BUFFER_rows)[0] = rows;
     }
     if (FLAG_correct_bias) {
         rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
@@ -824,8 +805,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
+                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_normalize_gradient) {
                     row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
                 }
@@ -922,8 +902,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     direction_divisor = direction_divisor_at[i];
                 }
                 real param = LOAD(FORMAT_param, param_at[i]);
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
+                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_normalize_gradient) {
                     direction = direction / direction_divisor;
                 }
@@ -932,10 +911,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     param_2 = param_2 * decay;
                 }
                 param = has_count ? param_2 : param;
-                real output_2 = LOAD(FORMAT_output_2, output_2__at[i]);
-                real rotated_avg = output_2;
-                real output_3 = LOAD(FORMAT_output_3, output_3__at[i]);
-                real exp_avg_sq = output_3;
+                real rotated_avg = LOAD(FORMAT_output_2, output_2__at[i]);
+                real exp_avg_sq = LOAD(FORMAT_output_3, output_3__at[i]);
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
                 exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -1006,8 +983,6 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta1 = frame->group[6];
     double left_basis_unused = 0;
     double right_basis_unused = 0;
-    double columns_2 = 0;
-    double rows_2 = 0;
     double rate = 0;
     if (FLAG_has_left) {
         left_basis_unused = 0.0;
@@ -1020,10 +995,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     bool has_count = count > 0.0;
     SCALARS(BUFFER_has_count)[0] = has_count;
     if (FLAG_normalize_gradient) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_columns)[0] = columns;
+        SCALARS(BUFFER_rows)[0] = rows;
     }
     if (FLAG_correct_bias) {
         rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
@@ -1052,8 +1025,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
             #pragma omp simd reduction(+ : row_sum_square_direction)
             for (int i = from; i < to; i++) {
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
+                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_normalize_gradient) {
                     if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
                 }
@@ -1150,8 +1122,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     direction_divisor = direction_divisor_at[i];
                 }
                 real param = LOAD(FORMAT_param, param_at[i]);
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
+                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 if (FLAG_normalize_gradient) {
                     direction = direction / direction_divisor;
                 }
@@ -1160,10 +1131,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     param_2 = param_2 * decay;
                 }
                 param = has_count ? param_2 : param;
-                real output_2 = LOAD(FORMAT_output_2, output_2__at[i]);
-                real rotated_avg = output_2;
-                real output_3 = LOAD(FORMAT_output_3, output_3__at[i]);
-                real exp_avg_sq = output_3;
+                real rotated_avg = LOAD(FORMAT_output_2, output_2__at[i]);
+                real exp_avg_sq = LOAD(FORMAT_output_3, output_3__at[i]);
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
                 rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
                 exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
@@ -1232,8 +1201,6 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double beta1 = frame->group[6];
     double left_basis_unused = 0;
     double right_basis_unused = 0;
-    double columns_2 = 0;
-    double rows_2 = 0;
     double rate = 0;
     if (FLAG_has_left) {
         left_basis_unused = 0.0;
@@ -1246,10 +1213,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     bool has_count = count > 0.0;
     SCALARS(BUFFER_has_count)[0] = has_count;
     if (FLAG_normalize_gradient) {
-        columns_2 = columns;
-        SCALARS(BUFFER_columns)[0] = columns_2;
-        rows_2 = rows;
-        SCALARS(BUFFER_rows)[0] = rows_2;
+        SCALARS(BUFFER_columns)[0] = columns;
+        SCALARS(BUFFER_rows)[0] = rows;
     }
     if (FLAG_correct_bias) {
         rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
@@ -1309,8 +1274,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real row_sum_square_direction = 0;
                 real direction_column_sum = 0;
                 real direction_divisor = 0;
-                real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                real direction = output_1;
+                real direction = LOAD_HALF(FORMAT_output_1, output_1__at);
                 if (FLAG_normalize_gradient) {
                     row_sum_square_direction = op_square(direction);
                     direction_column_sum = op_square(op_sqrt(row_sum_square_direction / columns));
@@ -1325,10 +1289,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                     param_2 = param_2 * decay;
                 }
                 param = has_count ? param_2 : param;
-                real output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                real rotated_avg = output_2;
-                real output_3 = LOAD_HALF(FORMAT_output_3, output_3__at);
-                real exp_avg_sq = output_3;
+                real rotated_avg = LOAD_HALF(FORMAT_output_2, output_2__at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_output_3, output_3__at);
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
                 STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));

@@ -28,12 +28,9 @@ def update_matrix(options: Options, stack: Operands) -> None:
     beta = options["beta2"] if options["shampoo_beta"] is None else ops.or_nan(options["shampoo_beta"])
     one_minus_beta = 1.0 - beta
     precondition_frequency = options["precondition_frequency"]
-    input_1 = stack.load("<input 1>")
-    grad = input_1
-    input_2 = stack.load("<input 2>")
-    rotated_avg = input_2
-    input_3 = stack.load("<input 3>")
-    exp_avg_sq = input_3
+    grad = stack.load("<input 1>")
+    rotated_avg = stack.load("<input 2>")
+    exp_avg_sq = stack.load("<input 3>")
     if has_left:
         left = stack.load("left")
         left_basis_unused = stack.load("<left_basis is new>")
@@ -67,10 +64,8 @@ def update_matrix(options: Options, stack: Operands) -> None:
             direction = stack.spread(matrices.product(direction, right_basis), "element")
         if normalize_gradient:
             row_sum_square_direction = matrices.sum(ops.square(direction), -1)
-            columns_2 = columns
-            direction_column_sum = matrices.sum(ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns_2))), -2)
-            rows_2 = rows
-            direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows_2)) + eps
+            direction_column_sum = matrices.sum(ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))), -2)
+            direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
             direction = ops.div(direction, direction_divisor)
     if has_left:
         left = stack.add_gram("left", grad, grad.mT, beta, one_minus_beta)
@@ -78,43 +73,35 @@ def update_matrix(options: Options, stack: Operands) -> None:
             eigh = decompositions.eigh(left)
             vectors = eigh[1]
             left_basis = vectors.mT
-        else:
-            condition = count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0
-            if condition:
-                image = matrices.product(left_basis, left)
-                estimates = matrices.sum(left_basis * image, -1).mT
-                qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
-                qr = decompositions.qr(qr_input)
-                q = qr[0]
-                basis = q.mT
-                exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -2), "element")
-                new_rotated_avg_part = stack.spread(matrices.product(left_basis.mT, rotated_avg), "element")
-                new_rotated_avg = stack.spread(matrices.product(basis, new_rotated_avg_part), "element")
-                new_left_basis = basis
-                rotated_avg = new_rotated_avg
-                left_basis = new_left_basis
+        elif count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0:
+            image = matrices.product(left_basis, left)
+            estimates = matrices.sum(left_basis * image, -1).mT
+            qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
+            qr = decompositions.qr(qr_input)
+            q = qr[0]
+            basis = q.mT
+            exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -2), "element")
+            new_rotated_avg_part = stack.spread(matrices.product(left_basis.mT, rotated_avg), "element")
+            rotated_avg = stack.spread(matrices.product(basis, new_rotated_avg_part), "element")
+            left_basis = basis
     if has_right:
         right = stack.add_gram("right", grad.mT, grad, beta, one_minus_beta)
         if right_basis_is_new:
             eigh = decompositions.eigh(right)
             vectors = eigh[1]
             right_basis = vectors.mT
-        else:
-            condition = count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0
-            if condition:
-                image = matrices.product(right_basis, right)
-                estimates = matrices.sum(right_basis * image, -1).mT
-                qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
-                qr = decompositions.qr(qr_input)
-                q = qr[0]
-                basis = q.mT
-                estimates = stack.spread(estimates, "column")
-                exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -1), "element")
-                product_rotated_avg_right_basis = stack.spread(matrices.product(rotated_avg, right_basis), "element")
-                new_rotated_avg = stack.spread(matrices.product(product_rotated_avg_right_basis, basis.mT), "element")
-                new_right_basis = basis
-                rotated_avg = new_rotated_avg
-                right_basis = new_right_basis
+        elif count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0:
+            image = matrices.product(right_basis, right)
+            estimates = matrices.sum(right_basis * image, -1).mT
+            qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
+            qr = decompositions.qr(qr_input)
+            q = qr[0]
+            basis = q.mT
+            estimates = stack.spread(estimates, "column")
+            exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -1), "element")
+            product_rotated_avg_right_basis = stack.spread(matrices.product(rotated_avg, right_basis), "element")
+            rotated_avg = stack.spread(matrices.product(product_rotated_avg_right_basis, basis.mT), "element")
+            right_basis = basis
     if has_left:
         stack.store("left", left)
         stack.store("left_basis", left_basis)
@@ -138,12 +125,9 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
     beta = options["beta2"] if options["shampoo_beta"] is None else ops.or_nan(options["shampoo_beta"])
     one_minus_beta = 1.0 - beta
     precondition_frequency = options["precondition_frequency"]
-    input_1 = stack.load("<input 1>")
-    grad = input_1
-    input_2 = stack.load("<input 2>")
-    rotated_avg = input_2
-    input_3 = stack.load("<input 3>")
-    exp_avg_sq = input_3
+    grad = stack.load("<input 1>")
+    rotated_avg = stack.load("<input 2>")
+    exp_avg_sq = stack.load("<input 3>")
     if has_left:
         left = stack.load("left")
         left_basis_unused = stack.load("<left_basis is new>")
@@ -181,43 +165,35 @@ def update_matrix_viewed(options: Options, stack: Operands) -> None:
             eigh = decompositions.eigh(left)
             vectors = eigh[1]
             left_basis = vectors.mT
-        else:
-            condition = count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0
-            if condition:
-                image = matrices.product(left_basis, left)
-                estimates = matrices.sum(left_basis * image, -1).mT
-                qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
-                qr = decompositions.qr(qr_input)
-                q = qr[0]
-                basis = q.mT
-                exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -2), "element")
-                new_rotated_avg_part = stack.spread(matrices.product(left_basis.mT, rotated_avg), "element")
-                new_rotated_avg = stack.spread(matrices.product(basis, new_rotated_avg_part), "element")
-                new_left_basis = basis
-                rotated_avg = new_rotated_avg
-                left_basis = new_left_basis
+        elif count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0:
+            image = matrices.product(left_basis, left)
+            estimates = matrices.sum(left_basis * image, -1).mT
+            qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
+            qr = decompositions.qr(qr_input)
+            q = qr[0]
+            basis = q.mT
+            exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -2), "element")
+            new_rotated_avg_part = stack.spread(matrices.product(left_basis.mT, rotated_avg), "element")
+            rotated_avg = stack.spread(matrices.product(basis, new_rotated_avg_part), "element")
+            left_basis = basis
     if has_right:
         right = stack.add_gram("right", grad.mT, grad, beta, one_minus_beta)
         if right_basis_is_new:
             eigh = decompositions.eigh(right)
             vectors = eigh[1]
             right_basis = vectors.mT
-        else:
-            condition = count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0
-            if condition:
-                image = matrices.product(right_basis, right)
-                estimates = matrices.sum(right_basis * image, -1).mT
-                qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
-                qr = decompositions.qr(qr_input)
-                q = qr[0]
-                basis = q.mT
-                estimates = stack.spread(estimates, "column")
-                exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -1), "element")
-                product_rotated_avg_right_basis = stack.spread(matrices.product(rotated_avg, right_basis), "element")
-                new_rotated_avg = stack.spread(matrices.product(product_rotated_avg_right_basis, basis.mT), "element")
-                new_right_basis = basis
-                rotated_avg = new_rotated_avg
-                right_basis = new_right_basis
+        elif count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0:
+            image = matrices.product(right_basis, right)
+            estimates = matrices.sum(right_basis * image, -1).mT
+            qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
+            qr = decompositions.qr(qr_input)
+            q = qr[0]
+            basis = q.mT
+            estimates = stack.spread(estimates, "column")
+            exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -1), "element")
+            product_rotated_avg_right_basis = stack.spread(matrices.product(rotated_avg, right_basis), "element")
+            rotated_avg = stack.spread(matrices.product(product_rotated_avg_right_basis, basis.mT), "element")
+            right_basis = basis
     if has_left:
         stack.store("left", left)
         stack.store("left_basis", left_basis)

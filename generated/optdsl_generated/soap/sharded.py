@@ -23,8 +23,6 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     exp_avg_sq = shards.load("exp_avg_sq")
     count = step - 1.0
     has_count = count > 0.0
-    if group.normalize_gradient:
-        numel = group.numel
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
     else:
@@ -33,18 +31,16 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    rotated = grad
-    rotated_avg_2 = torch._foreach_lerp(rotated_avg, rotated, each.operands(group.one_minus_beta1, rotated_avg))
-    scratch = torch._foreach_mul(rotated, rotated)
+    direction = torch._foreach_lerp(rotated_avg, grad, each.operands(group.one_minus_beta1, rotated_avg))
+    scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_beta2, exp_avg_sq))
     torch._foreach_sqrt_(exp_avg_sq_2)
     torch._foreach_add_(exp_avg_sq_2, each.operands(group.eps, exp_avg_sq_2))
-    torch._foreach_div_(rotated_avg_2, exp_avg_sq_2)
-    direction = rotated_avg_2
+    torch._foreach_div_(direction, exp_avg_sq_2)
     if group.normalize_gradient:
         sum_square_direction = each.stack(each.sum_of_squares(direction))
     shards.kept["has_count"] = has_count
-    shards.kept["numel"] = numel if group.normalize_gradient else None
+    shards.kept["numel"] = group.numel if group.normalize_gradient else None
     shards.kept["rate"] = rate
     shards.kept["sum_square_direction"] = sum_square_direction if group.normalize_gradient else None
     return {}
@@ -66,9 +62,8 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    rotated = grad
-    rotated_avg_2 = torch._foreach_lerp(rotated_avg, rotated, each.operands(group.one_minus_beta1, rotated_avg))
-    scratch = torch._foreach_mul(rotated, rotated)
+    rotated_avg_2 = torch._foreach_lerp(rotated_avg, grad, each.operands(group.one_minus_beta1, rotated_avg))
+    scratch = torch._foreach_mul(grad, grad)
     exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_beta2, exp_avg_sq))
     scratch = torch._foreach_sqrt(exp_avg_sq_2)
     torch._foreach_add_(scratch, each.operands(group.eps, scratch))
@@ -93,19 +88,15 @@ def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> S
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    return {
-        "<input 1>": grad,
-        "<input 2>": each.apply(torch.clone, rotated_avg),
-        "<input 3>": each.apply(torch.clone, exp_avg_sq),
-    }
+    return {"<input 1>": grad, "<input 2>": rotated_avg, "<input 3>": exp_avg_sq}
 
 
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     like = shards.like
     param = shards.load("param")
-    output_1 = shards.load("<output 1>")
-    output_2 = shards.load("<output 2>")
-    output_3 = shards.load("<output 3>")
+    direction = shards.load("<output 1>")
+    rotated_avg = shards.load("<output 2>")
+    exp_avg_sq = shards.load("<output 3>")
     if group.has_left:
         left_basis_unused = 0.0
     if group.has_right:
@@ -116,20 +107,17 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
     else:
         rate = group.lr
-    direction = output_1
     scratch = torch._foreach_mul(direction, each.operands(rate, direction))
     param_2 = torch._foreach_sub(param, scratch)
     if group.has_weight_decay:
         torch._foreach_mul_(param_2, each.operands(group.decay, param_2))
     param = each.apply(torch.where, each.tensors(has_count, like), param_2, param)
-    rotated_avg = output_2
-    exp_avg_sq = output_3
     return {
         "<left_basis is new>": left_basis_unused if group.has_left else None,
         "<right_basis is new>": right_basis_unused if group.has_right else None,
         "param": param,
-        "rotated_avg": each.apply(torch.clone, rotated_avg),
-        "exp_avg_sq": each.apply(torch.clone, exp_avg_sq),
+        "rotated_avg": rotated_avg,
+        "exp_avg_sq": exp_avg_sq,
     }
 
 
@@ -141,34 +129,26 @@ def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    return {
-        "<input 1>": grad,
-        "<input 2>": each.apply(torch.clone, rotated_avg),
-        "<input 3>": each.apply(torch.clone, exp_avg_sq),
-    }
+    return {"<input 1>": grad, "<input 2>": rotated_avg, "<input 3>": exp_avg_sq}
 
 
 def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
-    output_1 = shards.load("<output 1>")
+    direction = shards.load("<output 1>")
     if group.has_left:
         left_basis_unused = 0.0
     if group.has_right:
         right_basis_unused = 0.0
     count = step - 1.0
     has_count = count > 0.0
-    if group.normalize_gradient:
-        columns = group.columns
-        rows = group.rows
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
     else:
         rate = group.lr
-    direction = output_1
     if group.normalize_gradient:
         row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
     shards.kept["has_count"] = has_count
-    shards.kept["columns"] = columns if group.normalize_gradient else None
-    shards.kept["rows"] = rows if group.normalize_gradient else None
+    shards.kept["columns"] = group.columns if group.normalize_gradient else None
+    shards.kept["rows"] = group.rows if group.normalize_gradient else None
     shards.kept["rate"] = rate
     shards.kept["row_sum_square_direction"] = row_sum_square_direction if group.normalize_gradient else None
     return {
@@ -191,9 +171,9 @@ def matrix_viewed_round_1(group: MatrixViewedGroup, step: Tensor, shards: Shards
 def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
     like = shards.like
     param = shards.load("param")
-    output_1 = shards.load("<output 1>")
-    output_2 = shards.load("<output 2>")
-    output_3 = shards.load("<output 3>")
+    direction = shards.load("<output 1>")
+    rotated_avg = shards.load("<output 2>")
+    exp_avg_sq = shards.load("<output 3>")
     direction_column_sum = shards.kept["direction_column_sum"]
     rows = shards.kept["rows"]
     rate = shards.kept["rate"]
@@ -202,7 +182,6 @@ def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards
         direction_divisor = torch._foreach_div(direction_column_sum, each.operands(rows, direction_column_sum))
         torch._foreach_sqrt_(direction_divisor)
         torch._foreach_add_(direction_divisor, each.operands(group.eps, direction_divisor))
-    direction = output_1
     if group.normalize_gradient:
         direction = torch._foreach_div(direction, direction_divisor)
     scratch = torch._foreach_mul(direction, each.operands(rate, direction))
@@ -210,10 +189,4 @@ def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards
     if group.has_weight_decay:
         torch._foreach_mul_(param_2, each.operands(group.decay, param_2))
     param = each.apply(torch.where, each.tensors(has_count, like), param_2, param)
-    rotated_avg = output_2
-    exp_avg_sq = output_3
-    return {
-        "param": param,
-        "rotated_avg": each.apply(torch.clone, rotated_avg),
-        "exp_avg_sq": each.apply(torch.clone, exp_avg_sq),
-    }
+    return {"param": param, "rotated_avg": rotated_avg, "exp_avg_sq": exp_avg_sq}

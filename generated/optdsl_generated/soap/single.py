@@ -28,14 +28,12 @@ def update_vector(
     count = step - 1.0
     has_count = count > 0.0
     if has_count:
-        rotated = grad
-        rotated_avg.lerp_(rotated, ops.fit(group.one_minus_beta1, like))
-        exp_avg_sq.lerp_(rotated.square(), ops.fit(group.one_minus_beta2, like))
+        rotated_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
+        exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_beta2, like))
         direction = rotated_avg.div(exp_avg_sq.sqrt().add_(group.eps))
         if group.normalize_gradient:
             sum_square_direction = ops.sum_of_squares(direction).item()
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_direction, numel)) + group.eps
+            direction_divisor = ops.sqrt(ops.div(sum_square_direction, group.numel)) + group.eps
             direction.div_(direction_divisor)
         if group.correct_bias:
             rate = ops.div(
@@ -76,8 +74,8 @@ def update_matrix_before(
         left_basis_unused,
         right_basis_unused,
         grad,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -122,8 +120,8 @@ def update_matrix(
     exp_avg_sq = output_3
     return (
         param,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,
@@ -162,8 +160,8 @@ def update_matrix_viewed_before(
         left_basis_unused,
         right_basis_unused,
         grad,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -197,10 +195,8 @@ def update_matrix_viewed(
     if has_count:
         if group.normalize_gradient:
             row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
-            columns = group.columns
-            direction_column_sum = ops.sum_of_squares(row_sum_square_direction.div_(columns).sqrt_(), axis=-2)
-            rows = group.rows
-            direction_divisor = direction_column_sum.div_(rows).sqrt_().add_(group.eps)
+            direction_column_sum = ops.sum_of_squares(row_sum_square_direction.div_(group.columns).sqrt_(), axis=-2)
+            direction_divisor = direction_column_sum.div_(group.rows).sqrt_().add_(group.eps)
             direction = direction.div(direction_divisor)
         if group.correct_bias:
             rate = ops.div(
@@ -215,8 +211,8 @@ def update_matrix_viewed(
     exp_avg_sq = output_3
     return (
         param,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,
@@ -239,14 +235,12 @@ def update_vector_capturable(
         grad = grad.neg()
     count = step - 1.0
     has_count = count > 0.0
-    rotated = grad
-    rotated_avg_2 = rotated_avg.lerp(rotated, ops.fit(group.one_minus_beta1, like))
-    exp_avg_sq_2 = exp_avg_sq.lerp(rotated.square(), ops.fit(group.one_minus_beta2, like))
+    rotated_avg_2 = rotated_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
+    exp_avg_sq_2 = exp_avg_sq.lerp(grad.square(), ops.fit(group.one_minus_beta2, like))
     direction = rotated_avg_2.div(exp_avg_sq_2.sqrt().add_(group.eps))
     if group.normalize_gradient:
         sum_square_direction = ops.sum_of_squares(direction).double()
-        numel = group.numel
-        direction_divisor = ops.sqrt(ops.div(sum_square_direction, numel)) + group.eps
+        direction_divisor = ops.sqrt(ops.div(sum_square_direction, group.numel)) + group.eps
         direction.div_(direction_divisor)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
@@ -289,8 +283,8 @@ def update_matrix_before_capturable(
         left_basis_unused,
         right_basis_unused,
         grad,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -334,8 +328,8 @@ def update_matrix_capturable(
     exp_avg_sq = output_3
     return (
         param,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,
@@ -375,8 +369,8 @@ def update_matrix_viewed_before_capturable(
         left_basis_unused,
         right_basis_unused,
         grad,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         output_1,
         output_2,
         output_3,
@@ -410,10 +404,8 @@ def update_matrix_viewed_capturable(
     direction = output_1
     if group.normalize_gradient:
         row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
-        columns = group.columns
-        direction_column_sum = ops.sum_of_squares(row_sum_square_direction.div_(columns).sqrt_(), axis=-2)
-        rows = group.rows
-        direction_divisor = direction_column_sum.div_(rows).sqrt_().add_(group.eps)
+        direction_column_sum = ops.sum_of_squares(row_sum_square_direction.div_(group.columns).sqrt_(), axis=-2)
+        direction_divisor = direction_column_sum.div_(group.rows).sqrt_().add_(group.eps)
         direction = direction.div(direction_divisor)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
@@ -427,8 +419,8 @@ def update_matrix_viewed_capturable(
     exp_avg_sq = output_3
     return (
         param,
-        rotated_avg.clone(),
-        exp_avg_sq.clone(),
+        rotated_avg,
+        exp_avg_sq,
         left_basis_unused if group.has_left else None,
         right_basis_unused if group.has_right else None,
         input_1,

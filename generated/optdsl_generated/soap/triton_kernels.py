@@ -214,9 +214,8 @@ def vector_element_0(
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        rotated = grad
-        rotated_avg = ops.lerp(rotated_avg, rotated, one_minus_beta1)
-        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
+        rotated_avg = ops.lerp(rotated_avg, grad, one_minus_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_beta2)
         direction = ops.div(rotated_avg, ops.sqrt(exp_avg_sq) + eps)
         if NORMALIZE_GRADIENT:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
@@ -295,9 +294,8 @@ def vector_element_1(
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        rotated = grad
-        rotated_avg_2 = ops.lerp(rotated_avg, rotated, one_minus_beta1)
-        exp_avg_sq_2 = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
+        rotated_avg_2 = ops.lerp(rotated_avg, grad, one_minus_beta1)
+        exp_avg_sq_2 = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_beta2)
         direction = ops.div(rotated_avg_2, ops.sqrt(exp_avg_sq_2) + eps)
         if NORMALIZE_GRADIENT:
             direction = ops.div(direction, direction_divisor)
@@ -430,17 +428,14 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_
         at_index = tiles.mapped(table, entry, "index", at_element, config)
         stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
         param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
-        output_2 = memory.load_elements(output_2_slot, at_param, MatrixFields.output_2, config)
-        output_3 = memory.load_elements(output_3_slot, at_param, MatrixFields.output_3, config)
+        direction = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        rotated_avg = memory.load_elements(output_2_slot, at_param, MatrixFields.output_2, config)
+        exp_avg_sq = memory.load_elements(output_3_slot, at_param, MatrixFields.output_3, config)
 
-        direction = output_1
         param_2 = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param_2 = param_2 * decay
         param = tl.where(has_count, param_2, param)
-        rotated_avg = output_2
-        exp_avg_sq = output_3
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -558,9 +553,8 @@ def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, NORM
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+        direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
 
-        direction = output_1
         if NORMALIZE_GRADIENT:
             reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
 
@@ -647,19 +641,16 @@ def matrix_viewed_element_2(
         at_index = tiles.mapped(table, entry, "index", at_element, config)
         stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
         param = memory.load_elements(param_slot, at_param, MatrixViewedFields.param, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
-        output_2 = memory.load_elements(output_2_slot, at_param, MatrixViewedFields.output_2, config)
-        output_3 = memory.load_elements(output_3_slot, at_param, MatrixViewedFields.output_3, config)
+        direction = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+        rotated_avg = memory.load_elements(output_2_slot, at_param, MatrixViewedFields.output_2, config)
+        exp_avg_sq = memory.load_elements(output_3_slot, at_param, MatrixViewedFields.output_3, config)
 
-        direction = output_1
         if NORMALIZE_GRADIENT:
             direction = ops.div(direction, direction_divisor)
         param_2 = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param_2 = param_2 * decay
         param = tl.where(has_count, param_2, param)
-        rotated_avg = output_2
-        exp_avg_sq = output_3
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
@@ -744,8 +735,7 @@ def matrix_viewed_small_matrices_0(
     has_count = memory.load_scalar(entry, MatrixViewedSmallFields.has_count, config.work) != 0
     stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
 
-    output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
-    direction = output_1
+    direction = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
     if NORMALIZE_GRADIENT:
         row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
         direction_column_sum = reductions.along(
@@ -759,10 +749,8 @@ def matrix_viewed_small_matrices_0(
     if HAS_WEIGHT_DECAY:
         param_2 = param_2 * decay
     param = tl.where(has_count, param_2, param)
-    output_2 = memory.load_elements(output_2_slot, at_param, MatrixViewedSmallFields.output_2, config)
-    rotated_avg = output_2
-    output_3 = memory.load_elements(output_3_slot, at_param, MatrixViewedSmallFields.output_3, config)
-    exp_avg_sq = output_3
+    rotated_avg = memory.load_elements(output_2_slot, at_param, MatrixViewedSmallFields.output_2, config)
+    exp_avg_sq = memory.load_elements(output_3_slot, at_param, MatrixViewedSmallFields.output_3, config)
 
     words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
@@ -833,9 +821,8 @@ def matrix_viewed_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, "param", at_element, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+        direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
 
-        direction = output_1
         if NORMALIZE_GRADIENT:
             row_sum_square_direction = reductions.add(
                 "sum", row_sum_square_direction, ops.square(direction), at_element
@@ -934,19 +921,16 @@ def matrix_viewed_transposed_element_2(
         at_index = tiles.mapped(table, entry, "index", at_element, config)
         stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
         param = memory.load_elements(param_slot, at_param, MatrixViewedTransposedFields.param, config)
-        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
-        output_2 = memory.load_elements(output_2_slot, at_param, MatrixViewedTransposedFields.output_2, config)
-        output_3 = memory.load_elements(output_3_slot, at_param, MatrixViewedTransposedFields.output_3, config)
+        direction = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+        rotated_avg = memory.load_elements(output_2_slot, at_param, MatrixViewedTransposedFields.output_2, config)
+        exp_avg_sq = memory.load_elements(output_3_slot, at_param, MatrixViewedTransposedFields.output_3, config)
 
-        direction = output_1
         if NORMALIZE_GRADIENT:
             direction = ops.div(direction, direction_divisor)
         param_2 = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param_2 = param_2 * decay
         param = tl.where(has_count, param_2, param)
-        rotated_avg = output_2
-        exp_avg_sq = output_3
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

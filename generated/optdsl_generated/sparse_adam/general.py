@@ -24,8 +24,6 @@ def update_any(
         grad = -grad
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
-    param = param - ops.div(step_size * m, ops.sqrt(v) + group.eps)
+    param = param - ops.div(step_size * exp_avg, ops.sqrt(exp_avg_sq) + group.eps)
     return (param, exp_avg, exp_avg_sq)

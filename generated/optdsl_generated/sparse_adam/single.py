@@ -26,10 +26,8 @@ def update_any(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
-    param.addcdiv_(m, v.sqrt().add_(group.eps), value=ops.fit(-step_size, like))
+    param.addcdiv_(exp_avg, exp_avg_sq.sqrt().add_(group.eps), value=ops.fit(-step_size, like))
     return (param, exp_avg, exp_avg_sq)
 
 
@@ -44,8 +42,6 @@ def update_any_capturable(
         grad = grad.neg()
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
-    m = exp_avg
-    v = exp_avg_sq
     step_size = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, step)), 1.0 - ops.power(group.beta1, step))
-    param.addcdiv_(m.mul(step_size), v.sqrt().add_(group.eps), value=-1.0)
+    param.addcdiv_(exp_avg.mul(step_size), exp_avg_sq.sqrt().add_(group.eps), value=-1.0)
     return (param, exp_avg, exp_avg_sq)

@@ -73,9 +73,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
             grad = ops.neg(grad)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
-        m = exp_avg
-        v = exp_avg_sq
-        param = param - ops.div(step_size * m, ops.sqrt(v) + eps)
+        param = param - ops.div(step_size * exp_avg, ops.sqrt(exp_avg_sq) + eps)
 
         words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()

@@ -28,13 +28,12 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    exp_avg_sq_2 = torch._foreach_mul(exp_avg_sq, each.operands(one_minus_weight, exp_avg_sq))
+    root = torch._foreach_mul(exp_avg_sq, each.operands(one_minus_weight, exp_avg_sq))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_mul_(scratch, each.operands(weight, scratch))
-    torch._foreach_add_(exp_avg_sq_2, scratch)
+    torch._foreach_add_(root, scratch)
     # The paper compares the squares, but the square of a small eps underflows.
-    torch._foreach_sqrt_(exp_avg_sq_2)
-    root = exp_avg_sq_2
+    torch._foreach_sqrt_(root)
     torch._foreach_clamp_min_(root, each.operands(group.eps, root))
     direction = torch._foreach_div(grad, root)
     sum_square_direction = each.stack(each.sum_of_squares(direction))

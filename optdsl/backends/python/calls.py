@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from optdsl.ir import Broadcast, Const, Expr, Level, Op, Select, Var, op
+from optdsl.ir import Broadcast, Const, Expr, Level, Op, Select, Var, op, variables
 
 # Operators that are methods of a tensor, with an in-place form and a foreach form.
 _METHODS = {
@@ -68,6 +68,33 @@ def overwritten(node: Node) -> Var | None:
     while isinstance(node, Method) and node.in_place:
         node = node.receiver
     return node.var if isinstance(node, Array) else None
+
+
+def reads(node: Node | Scalar) -> list[Var]:
+    """Every variable that the calls read."""
+    match node:
+        case Scalar(expr):
+            return variables(expr)
+        case Array(var):
+            return [var]
+        case Method(receiver=receiver):
+            return [*reads(receiver), *_argument_reads(node)]
+        case Function(_, arguments):
+            return [var for each in arguments for var in reads(each)]
+        case Spread(operand) | AsReal(operand):
+            return reads(operand)
+
+
+def reads_after_first_call(node: Node) -> list[Var]:
+    """The variables that the calls in place read, once the array that they update exists."""
+    if isinstance(node, Method) and node.in_place:
+        return [*reads_after_first_call(node.receiver), *_argument_reads(node)]
+    return []
+
+
+def _argument_reads(method: Method) -> list[Var]:
+    arguments = [*method.arguments, *([method.keyword[1]] if method.keyword else [])]
+    return [var for each in arguments for var in reads(each)]
 
 
 class Calls:

@@ -2,11 +2,21 @@
 
 from itertools import count
 
-from optdsl.backends.python.calls import Array, AsReal, Function, Method, Node, Scalar, Spread
+from optdsl.backends.python.calls import (
+    Array,
+    AsReal,
+    Function,
+    Method,
+    Node,
+    Scalar,
+    Spread,
+    overwritten,
+    reads_after_first_call,
+)
 from optdsl.backends.python.function import which_size
 from optdsl.backends.python.in_place import InPlacePrinter, fits_any_dtype
 from optdsl.backends.unit import Unit
-from optdsl.ir import Assign, Const, Expr, Given, Reduce, Var, variables, walk
+from optdsl.ir import Assign, Const, Expr, Given, Reduce, Var, walk
 
 
 class ForeachPrinter(InPlacePrinter):
@@ -37,13 +47,26 @@ class ForeachPrinter(InPlacePrinter):
     def size(self, given: Given) -> str:
         return f"each.sizes(like, {which_size(given)}{', on_device=True' if self.capturable else ''})"
 
+    def continued(self) -> dict[int, Var]:
+        """A call in place returns nothing, so another name for its result would need a line of its own."""
+        found = {}
+        for index, node in self.nodes.items():
+            statement, var = self.statements[index], overwritten(node)
+            if (
+                var
+                and isinstance(node, Method)
+                and isinstance(statement, Assign)
+                and not isinstance(statement.value, Reduce)
+            ):
+                found[index] = var
+        return found
+
     def array(self, statement: Assign, node: Node) -> list[str]:
         target = self.names[statement.var]
-        is_read = any(self.names[var] == target for var in variables(statement.value))
         self._pending, self._scratch_used = [], count()
         # An earlier call may not take the target's name while a later one still reads its old value.
-        is_one_call = not (isinstance(node, Method) and node.in_place)
-        result = self._compute(node, target if is_one_call or not is_read else None)
+        is_read = any(self.names[var] == target for var in reads_after_first_call(node))
+        result = self._compute(node, None if is_read else target)
         return self._pending if result == target else [*self._pending, f"{target} = {result}"]
 
     def reduction(self, statement: Assign, name: str, operand: Node, axis: int | None) -> list[str]:

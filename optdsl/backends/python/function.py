@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from optdsl.backends import flow
 from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.description import group_type
-from optdsl.backends.python.infix import ATOM, Infix, Spelling
+from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import python_comment
 from optdsl.backends.unit import Unit
@@ -19,6 +19,13 @@ from optdsl.schedule import Statement
 def which_size(given: Given) -> str:
     """How `ops.size_of` is asked for it."""
     return f'"{given.name}"' if given.axis is None else str(given.axis)
+
+
+def filled(statement: Assign) -> Assign:
+    """The statement with a value of its array's own level. A side of a select may have a coarser one."""
+    if statement.value.level is statement.var.level or statement.var.level.is_scalar:
+        return statement
+    return replace(statement, value=Broadcast(statement.value, statement.var.level))
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,10 @@ class UpdatePrinter:
     def assignment(self, index: int, statement: Assign) -> list[str]:
         raise NotImplementedError
 
+    def continued(self) -> dict[int, Var]:
+        """The variable whose identifier the statement at each index should go on using."""
+        return {}
+
     def result(self, store: Store) -> str:
         return self.names[store.var]
 
@@ -72,14 +83,18 @@ class UpdatePrinter:
 
     def print(self) -> Function:
         self._prepare()
-        lines = {id(each): self._lines(index, each) for index, each in enumerate(self.statements)}
-        blocks = flow.nest(self.statements)
-        body = list(flow.python_lines(blocks, self.names.__getitem__, lambda statement: lines[id(statement)]))
+        body = self._body_lines()
         results = [self._result_or_none(store) for store in self.statements if isinstance(store, Store)]
         body.append(f"return ({', '.join(results)}{',' if len(results) == 1 else ''})")
         if "like" in names_read(body):
             body.insert(0, f"like = {self.names[self.arguments['param']]}  # For its shape, dtype and device.")
         return Function(wrap([self._signature()]), self.doc, wrap(body, indent=4))
+
+    def _body_lines(self) -> list[str]:
+        tests = {var: self.infix(value, COMPARISON) for var, value in flow.inline_tests(self.statements).items()}
+        lines = {id(each): self._lines(index, each) for index, each in enumerate(self.statements)}
+        blocks = flow.nest([each for each in self.statements if not (isinstance(each, Assign) and each.var in tests)])
+        return list(flow.python_lines(blocks, (self.names | tests).__getitem__, lambda each: lines[id(each)]))
 
     def _prepare(self) -> None:
         unit, body = self.unit, self.unit.variant.body
@@ -91,15 +106,16 @@ class UpdatePrinter:
         stores = sorted(unit.variant.stores, key=lambda store: list(unit.slots).index(store.slot))
         arguments = [Assign(var, Load(slot, var.level)) for slot, var in self.arguments.items()]
         self.statements = flow.branch([*arguments, *work, *stores], self.can_read)
-        self.names = flow.name_variables(self.statements, self.namespace)
-        self.names |= dict.fromkeys(steps, "step")
-        self.names |= {var: f"group.{field}" for var, field in unit.group_values.items()}
+        self._name(steps)
+
+    def _name(self, steps: set[Var]) -> None:
+        given = dict.fromkeys(steps, "step") | {var: f"group.{field}" for var, field in self.unit.group_values.items()}
+        self.names = flow.name_variables(self.statements, self.namespace, given=given, overwritten=self.continued())
 
     def _lines(self, index: int, statement: Statement) -> list[str]:
         if not isinstance(statement, Assign) or isinstance(statement.value, Load):
             return []
-        if statement.value.level is not statement.var.level and not statement.var.level.is_scalar:
-            statement = replace(statement, value=Broadcast(statement.value, statement.var.level))
+        statement = filled(statement)
         lines = self.assignment(index, statement)
         return [] if flow.is_idle(statement, self.names) else [*python_comment(statement.comment), *lines]
 

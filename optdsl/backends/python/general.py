@@ -5,11 +5,12 @@ Autograd can pass through it, and any float option may be a tensor that can't be
 
 from dataclasses import replace
 
+from optdsl.backends.flow import copied
 from optdsl.backends.python.function import UpdatePrinter
 from optdsl.backends.python.host import may_be_tensors
 from optdsl.backends.python.infix import ATOM, Spelling
 from optdsl.backends.unit import Unit
-from optdsl.ir import Assign, Broadcast, Const, Expr, Level, Program, Reduce, Select, Test, Type, Var
+from optdsl.ir import Assign, Broadcast, Const, Expr, Level, Program, Reduce, Select, Test, Type, Var, variables
 
 
 class GeneralPrinter(UpdatePrinter):
@@ -19,6 +20,12 @@ class GeneralPrinter(UpdatePrinter):
         super().__init__(unit)
         self._tensors = may_be_tensors(program, unit.variant.body)
         self._guards = {statement.var: statement.guard for statement in unit.variant.body}
+        # The sides that a variable's gradient can't leave without being stopped.
+        self._inside: dict[Var, set[Test]] = {}
+        for each in unit.variant.body:
+            sources = (var for var in variables(each.value) if var.type is Type.REAL and _passes_gradients_on(each))
+            tests = {test for test in each.guard if each.var.level.covers(test.var.level)}
+            self._inside[each.var] = tests.intersection(*(self._inside.get(var, ()) for var in sources))
         self._current: Var | None = None
 
     def is_number(self, expr: Expr) -> bool:
@@ -31,8 +38,7 @@ class GeneralPrinter(UpdatePrinter):
             # The test may turn out to be a Python truth value, which picks one side as it is.
             then, otherwise = (_at_level(side, value.level) for side in (value.then, value.otherwise))
             value = replace(value, then=then, otherwise=otherwise)
-        # A select or a copy passes gradients on as they are, so it can make no NaN of them.
-        self._current = None if isinstance(value, Select | Var) else statement.var
+        self._current = None if _passes_gradients_on(statement) else statement.var
         return [f"{self.names[statement.var]} = {self.infix(value)}"]
 
     def leaf(self, expr: Expr) -> Spelling:
@@ -54,14 +60,18 @@ class GeneralPrinter(UpdatePrinter):
         """
         text = self.names[var]
         for test in self._guards[target]:
-            is_inside = test in self._guards.get(var, ()) and var.level.covers(test.var.level)
-            if not is_inside and test.var.level is not Level.GROUP:
+            if test not in self._inside.get(var, ()) and test.var.level is not Level.GROUP:
                 text = f"ops.only_where({self._taken(test, target.level)}, {text})"
         return text
 
     def _taken(self, test: Test, level: Level) -> str:
         taken = self.names[test.var] if test.holds else f"ops.negation({self.names[test.var]})"
         return taken if level.covers(test.var.level) else f'ops.anywhere({taken}, "{level}")'
+
+
+def _passes_gradients_on(statement: Assign) -> bool:
+    """A select or a copy makes no NaN of a gradient, so the statements that read it stop gradients in its place."""
+    return isinstance(statement.value, Select | Var) or copied(statement) is not None
 
 
 def _at_level(expr: Expr, level: Level) -> Expr:

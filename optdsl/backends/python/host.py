@@ -1,13 +1,29 @@
 """Prints the functions that the host evaluates: group values, requirements, reports and static conditions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from optdsl.backends.names import Namespace
 from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
 from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, SHAPE
-from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Rows, Shared, Type, Var, walk
+from optdsl.ir import (
+    Assign,
+    Expr,
+    Given,
+    Load,
+    Op,
+    OptionIs,
+    OptionValue,
+    Program,
+    Rows,
+    Select,
+    Shared,
+    Type,
+    Var,
+    map_children,
+    walk,
+)
 
 
 def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
@@ -21,20 +37,35 @@ def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
     return found
 
 
+def _reusing(choices: Mapping[Expr, Var], expr: Expr) -> Expr:
+    """`expr` with each select that a variable already holds replaced by that variable."""
+    if isinstance(expr, Select) and expr in choices:
+        return choices[expr]
+    return map_children(expr, lambda child: _reusing(choices, child))
+
+
 class HostCode:
     """The lines that compute `body` from a mapping named `options`. No guard is needed, as nothing raises."""
 
     def __init__(self, program: Program, body: Sequence[Assign], namespace: Namespace | None = None) -> None:
         self._optional = {GRAD_SCALE, *(field.name for field in program.fields if field.optional)}
         namespace = namespace or Namespace(RESERVED)
-        self.names = {statement.var: namespace.fresh(statement.var.name) for statement in body}
         tensors = may_be_tensors(program, body)
         self.spell = Infix(self._leaf, lambda expr: tensors.isdisjoint(walk(expr)))
-        self.lines = [
-            line
-            for each in body
-            for line in (*python_comment(each.comment), f"{self.names[each.var]} = {self.spell(each.value)}")
-        ]
+        self.names: dict[Var, str] = {}
+        self.lines: list[str] = []
+        # Each call of a function has its own variables, which often repeat those of another call.
+        known: dict[tuple[str, str], str] = {}
+        choices: dict[Expr, Var] = {}
+        for each in body:
+            text = self.spell(_reusing(choices, each.value))
+            if isinstance(each.value, Select):
+                choices.setdefault(each.value, each.var)
+            if name := text if isinstance(each.value, Var) else known.get((each.var.name, text)):
+                self.names[each.var] = name
+            else:
+                self.names[each.var] = known[each.var.name, text] = namespace.fresh(each.var.name)
+                self.lines += [*python_comment(each.comment), f"{self.names[each.var]} = {text}"]
 
     def _leaf(self, expr: Expr) -> Spelling:
         match expr:

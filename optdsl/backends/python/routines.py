@@ -1,12 +1,13 @@
 """Prints `routines.py`: each variant's matrix stage as one function of torch, which serves every back end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from optdsl.backends import flow
 from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.function import Function
 from optdsl.backends.python.host import HostCode, may_be_tensors
-from optdsl.backends.python.infix import ATOM, CONDITIONAL, Infix, Spelling
+from optdsl.backends.python.infix import ATOM, COMPARISON, CONDITIONAL, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.render import render
 from optdsl.backends.text import literal, python_comment
@@ -20,6 +21,7 @@ from optdsl.ir import (
     Const,
     Expr,
     Given,
+    Guard,
     Level,
     Load,
     Loop,
@@ -70,6 +72,11 @@ def _states_used_up(statements: Sequence[Statement]) -> dict[Var, str]:
     return found
 
 
+def _last(carried: Var) -> Var:
+    """Stands for what a variable that a loop carries holds at the end of a round. No other has a negative version."""
+    return replace(carried, version=-1 - carried.version)
+
+
 class _Printer:
     """What the update has too is spelled as it is there, with a placeholder for each other part."""
 
@@ -81,7 +88,9 @@ class _Printer:
             Namespace({*RESERVED, "decompositions", "int", "matrices", "range", "stack"}),
         )
         self._host = HostCode(program, [each for each in stage.body if each.var.level is Level.GROUP], self._namespace)
-        self._names, self._loops = dict(self._host.names), dict[Expr, Loop]()
+        self._names: dict[Var, str] = {}
+        self._loops: dict[Expr, Loop] = {}
+        self._carried: dict[Var, Var] = {}
         self._parts: dict[Expr, Spelling] = {}
         self._numbers: set[Expr] = set(stage.readable)
         self._used_up: dict[Var, str] = {}
@@ -91,7 +100,11 @@ class _Printer:
 
     def print(self, name: str) -> Function:
         work = [each for each in self._stage.body if each.var.level is not Level.GROUP]
-        body = [*self._host.lines, *self._block([*work, *self._stage.stores])]
+        statements = [*work, *self._stage.stores]
+        self._names = flow.name_variables(
+            list(self._one_round(statements, ())), self._namespace, given=self._host.names, carried=self._carried
+        )
+        body = [*self._host.lines, *self._block(statements)]
         return Function([f"def update_{name}(options: Options, stack: Operands) -> None:"], "", wrap(body, indent=4))
 
     def _is_number(self, expr: Expr) -> bool:
@@ -101,12 +114,41 @@ class _Printer:
             expr.level.is_scalar and isinstance(expr, Const | Op | Select) and all(map(self._is_number, children(expr)))
         )
 
-    def _block(self, statements: Sequence[Statement], kept: Sequence[Store] = ()) -> Iterator[str]:
-        """The names of `kept` keep their values to the end."""
+    def _one_round(self, statements: Sequence[Statement], around: Guard) -> Iterator[Statement]:
+        """The statements as naming sees them, with one round of each loop in the loop's place."""
+        for statement in flow.branch(statements, self._is_number):
+            guard = (*around, *statement.guard)
+            if not isinstance(statement, Assign):
+                yield statement
+            elif not isinstance(loop := statement.value, Loop):
+                yield Assign(statement.var, rewrite(loop, self._with_result), guard)
+            else:
+                self._loops[statement.var] = loop
+                self._carried |= {_last(each.var): each.var for each in loop.carried}
+                yield from (Assign(each.var, each.first, guard) for each in loop.carried)
+                yield from (Store("", var, guard) for var in (loop.start, loop.stop))
+                yield Assign(loop.counter, Load("", loop.counter.level), guard)
+                yield from self._one_round(loop.body, guard)
+                yield from (Assign(_last(each.var), each.next, guard) for each in loop.carried)
+                # What the next round reads must outlast this one.
+                reads = {var for each in loop.body for var in each.reads} | {each.next for each in loop.carried}
+                needed = [*reads.intersection(loop.operands), *(_last(each.var) for each in loop.carried)]
+                yield from (Store("", var, guard) for var in needed)
+
+    def _with_result(self, node: Expr) -> Expr:
+        match node:
+            case Matrix("item", (Var() as results,), int(number)) if results in self._loops:
+                return _last(self._loops[results].carried[number].var)
+        return node
+
+    def _block(self, statements: Sequence[Statement], kept: Sequence[Var] = ()) -> Iterator[str]:
+        """`kept` are read after the block."""
         statements = flow.branch(statements, self._is_number)
-        self._names |= flow.name_variables([*statements, *kept], self._namespace)
         self._used_up |= _states_used_up(statements)
-        return flow.python_lines(flow.nest(statements), self._names.__getitem__, self._lines)
+        inline = flow.inline_tests([*statements, *(Store("", var) for var in kept)])
+        tests = {var: self._spell(value, COMPARISON) for var, value in inline.items()}
+        blocks = flow.nest([each for each in statements if not (isinstance(each, Assign) and each.var in tests)])
+        return flow.python_lines(blocks, (self._names | tests).__getitem__, self._lines)
 
     def _lines(self, statement: Statement) -> list[str]:
         if isinstance(statement, Store):
@@ -114,7 +156,6 @@ class _Printer:
         assert isinstance(statement, Assign)
         var, value, comment = statement.var, statement.value, python_comment(statement.comment)
         if isinstance(value, Loop):
-            self._loops[var] = value
             return [*comment, *self._loop(value)]
         if isinstance(value, Matrix) and var in self._used_up:
             beta, _, alpha, left, right = (self._infix(self._operand(each)) for each in value.operands)
@@ -135,20 +176,21 @@ class _Printer:
         return node if Level.NEURON.covers(node.level) else map_children(node, spread)
 
     def _loop(self, loop: Loop) -> Iterator[str]:
-        self._names |= {var: self._namespace.fresh(var.name) for var in (each.var for each in loop.carried)}
-        is_read = any(loop.counter in each.reads for each in loop.body) or any(
-            x.next == loop.counter for x in loop.carried
-        )
-        self._names[loop.counter] = self._namespace.fresh(loop.counter.name) if is_read else "_"
-        body = list(self._block(loop.body, [Store("", each.next) for each in loop.carried]))
-        targets, firsts, nexts = (
-            ", ".join(self._names[getattr(each, part)] for each in loop.carried) for part in ("var", "first", "next")
-        )
-        if loop.carried:
-            yield f"{targets} = {firsts}"
-            counter, start, stop = (self._names[each] for each in (loop.counter, loop.start, loop.stop))
-            yield f"for {counter} in range(int({start}), int({stop})):"
-            yield from flow.indented([*body, f"{targets} = {nexts}"])
+        if not loop.carried:
+            return
+        nexts = [each.next for each in loop.carried]
+        is_read = loop.counter in nexts or any(loop.counter in each.reads for each in loop.body)
+        counter = self._names[loop.counter] if is_read else "_"
+        body = [*self._block(loop.body, nexts), *self._copies((each.var, each.next) for each in loop.carried)]
+        yield from self._copies((each.var, each.first) for each in loop.carried)
+        if body:
+            yield f"for {counter} in range(int({self._names[loop.start]}), int({self._names[loop.stop]})):"
+            yield from flow.indented(body)
+
+    def _copies(self, pairs: Iterable[tuple[Var, Var]]) -> list[str]:
+        """Assigns each pair's second variable to its first, all at once."""
+        moves = {self._names[to]: self._names[source] for to, source in pairs if self._names[to] != self._names[source]}
+        return [f"{', '.join(moves)} = {', '.join(moves.values())}"] if moves else []
 
     def _spell(self, expr: Expr, at_least: int = CONDITIONAL) -> str:
         return self._infix(self._prepared(expr), at_least)

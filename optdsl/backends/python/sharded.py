@@ -66,12 +66,10 @@ class RoundPrinter(ForeachPrinter):
 
     def print(self) -> Function:
         self._prepare()
-        lines = {id(each): self._lines(index, each) for index, each in enumerate(self.statements)}
-        blocks = flow.nest(self.statements)
         body = [
             *(f"{self.names[var]} = shards.load({literal(slot)})" for slot, var in self._loads.items()),
             *(f"{self.names[var]} = {self._kept(var)}" for var in self._fetched),
-            *flow.python_lines(blocks, self.names.__getitem__, lambda statement: lines[id(statement)]),
+            *self._body_lines(),
             *(f"{self._kept(keep.var)} = {self._result_or_none(keep)}" for keep in self._keeps),
         ]
         results = (f"{literal(store.slot)}: {self._result_or_none(store)}" for store in self._stores)
@@ -83,15 +81,14 @@ class RoundPrinter(ForeachPrinter):
     def _prepare(self) -> None:
         self.arguments = self._loads | {_kept_slot(self._keys[var]): var for var in self._fetched}
         stored = {store.slot for store in self._round.stores}
+        outputs = {each.name for each in self.unit.stage.outputs} if self.unit.stage else set()
         # A slot that a later round stores must keep its old value until then.
-        spared = [Store(slot, var) for slot, var in self._loads.items() if slot not in (*stored, "grad")]
+        spared = [Store(slot, var) for slot, var in self._loads.items() if slot not in (*stored, *outputs, "grad")]
         arguments = [Assign(var, Load(slot, var.level)) for slot, var in self.arguments.items()]
         work = [each for each in self._body if not isinstance(each.value, Load)]
         statements: list[Statement] = [*arguments, *work, *self._keeps, *self._stores, *spared]
         self.statements = flow.branch(statements, self.can_read)
-        self.names = flow.name_variables(self.statements, self.namespace)
-        self.names |= dict.fromkeys(self._steps, "step")
-        self.names |= {var: f"group.{field}" for var, field in self.unit.group_values.items()}
+        self._name(self._steps)
 
     def _kept(self, var: Var) -> str:
         return f"shards.kept[{literal(self._keys[var])}]"

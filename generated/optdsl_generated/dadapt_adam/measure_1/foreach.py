@@ -42,7 +42,6 @@ def update_any(
         exp_avg_sq_2 = exp_avg_sq
     else:
         exp_avg_sq_2 = each.apply(ops.spread, each.tensors(0.0, like), like, level="element")
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
@@ -57,26 +56,23 @@ def update_any(
         x = each.stack(each.apply(torch.sum, x_part), "cpu")
         progress_test = abs(x) < math.inf
         progress_factor = ops.where(progress_test, x, 0.0)
-        progress = group.layer_scale * rate * progress_factor
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        own_sum = group.layer_scale * group.rate * progress_factor
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         scratch = torch._foreach_abs(grad)
         s_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
         s_factor = each.apply(torch.where, s_test, grad, each.tensors(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
         # inflate d.
-        scratch = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
-        torch._foreach_add_(scratch, s_factor, alpha=each.numbers(rate_times_one_minus_memory, scratch))
-        s_2 = scratch
+        s_2 = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
+        torch._foreach_add_(s_2, s_factor, alpha=each.numbers(rate_times_one_minus_memory, s_2))
         torch._foreach_abs_(s_2)
         x = each.stack(each.apply(torch.sum, s_2), "cpu")
         size_test = abs(x) < math.inf
         size_factor = ops.where(size_test, x, 0.0)
-        size = group.layer_scale * size_factor
+        own_sum_2 = group.layer_scale * size_factor
     else:
-        progress = group.progress
-        size = group.size
-    own_sum = progress
-    own_sum_2 = size
+        own_sum = group.progress
+        own_sum_2 = group.size
     return (param, s, exp_avg_sq, own_sum, own_sum_2)
 
 
@@ -104,7 +100,6 @@ def update_any_capturable(
         exp_avg_sq_2 = exp_avg_sq
     else:
         exp_avg_sq_2 = each.apply(ops.spread, each.tensors(0.0, like), like, level="element")
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
@@ -120,25 +115,22 @@ def update_any_capturable(
         x = each.stack(each.apply(torch.sum, x_part))
         progress_test = abs(x) < math.inf
         progress_factor = ops.where(progress_test, x, 0.0)
-        progress = group.layer_scale * rate * progress_factor
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        own_sum = group.layer_scale * group.rate * progress_factor
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         scratch = torch._foreach_abs(grad)
         s_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
         s_factor = each.apply(torch.where, s_test, grad, each.tensors(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
         # inflate d.
-        scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+        s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
         torch._foreach_mul_(s_factor, each.operands(rate_times_one_minus_memory, s_factor))
-        torch._foreach_add_(scratch, s_factor)
-        s_2 = scratch
+        torch._foreach_add_(s_2, s_factor)
         torch._foreach_abs_(s_2)
         x = each.stack(each.apply(torch.sum, s_2))
         size_test = abs(x) < math.inf
         size_factor = ops.where(size_test, x, 0.0)
-        size = group.layer_scale * size_factor
+        own_sum_2 = group.layer_scale * size_factor
     else:
-        progress = group.progress
-        size = group.size
-    own_sum = progress
-    own_sum_2 = size
+        own_sum = group.progress
+        own_sum_2 = group.size
     return (param, s, exp_avg_sq, own_sum, own_sum_2)

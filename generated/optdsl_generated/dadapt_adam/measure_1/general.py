@@ -40,7 +40,6 @@ def update_any(
         exp_avg_sq_2 = exp_avg_sq
     else:
         exp_avg_sq_2 = ops.spread(0.0, like, "element")
-    rate = group.rate_9
     if group.not_decouple:
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay, grad_2, grad)
@@ -50,8 +49,8 @@ def update_any(
     x = x_part.sum().double()
     progress_test = abs(x) < math.inf
     progress_factor = ops.where(progress_test, x, 0.0)
-    progress = group.layer_scale * rate * progress_factor
-    rate_times_one_minus_memory = rate * group.one_minus_memory
+    progress = group.layer_scale * group.rate * progress_factor
+    rate_times_one_minus_memory = group.rate * group.one_minus_memory
     s_test = abs(grad) < math.inf
     s_factor = ops.where(s_test, grad, 0.0)
     # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
@@ -61,8 +60,6 @@ def update_any(
     size_test = abs(x) < math.inf
     size_factor = ops.where(size_test, x, 0.0)
     size = group.layer_scale * size_factor
-    progress = ops.where(group.has_lr, progress, group.progress)
-    size = ops.where(group.has_lr, size, group.size)
-    own_sum = progress
-    own_sum_2 = size
+    own_sum = ops.where(group.has_lr, progress, group.progress)
+    own_sum_2 = ops.where(group.has_lr, size, group.size)
     return (param, s, exp_avg_sq, own_sum, own_sum_2)

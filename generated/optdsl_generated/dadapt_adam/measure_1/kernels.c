@@ -29,10 +29,9 @@ enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double rate_9 = frame->group[1];
+    const double rate = frame->group[1];
     const double one_minus_memory = frame->group[5];
     double rate_times_one_minus_memory = 0;
-    double rate = rate_9;
     SCALARS(BUFFER_rate)[0] = rate;
     if (FLAG_has_lr) {
         rate_times_one_minus_memory = rate * one_minus_memory;
@@ -135,10 +134,8 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
         progress_2 = progress;
         size_2 = size;
     }
-    double own_sum = progress_2;
-    double own_sum_2 = size_2;
-    *SLOT_AT(double, SLOT_total_1, 0) = own_sum;
-    *SLOT_AT(double, SLOT_total_2, 0) = own_sum_2;
+    *SLOT_AT(double, SLOT_total_1, 0) = progress_2;
+    *SLOT_AT(double, SLOT_total_2, 0) = size_2;
 }
 
 static const Loop loops[LOOPS] = {

@@ -23,7 +23,7 @@ class AnyGroup(NamedTuple):
     has_weight_decay: bool
     has_lr: bool
     unscale: float
-    rate_9: float
+    rate: float
     weight_decay: float
     eps: float
     layer_scale: float
@@ -47,8 +47,6 @@ def any_group(options: model.Options) -> AnyGroup:
     # A frozen group takes no part in the estimate.
     new_progress = 0.0
     new_size = 0.0
-    progress = new_progress
-    size = new_size
     has_lr = options["lr"] > 0.0
     eps = options["eps"]
     layer_scale = options["layer_scale"]
@@ -68,8 +66,8 @@ def any_group(options: model.Options) -> AnyGroup:
         layer_scale,
         one_minus_memory,
         memory,
-        progress,
-        size,
+        new_progress,
+        new_size,
     )
 
 

@@ -25,9 +25,8 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     s = shards.load("s")
     exp_avg_sq = shards.load("exp_avg_sq")
-    rate = group.rate_9
     if group.has_lr:
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -58,13 +57,12 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         s_factor = each.apply(torch.where, s_test, grad, each.tensors(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
         # inflate d.
-        scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+        s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
         torch._foreach_mul_(s_factor, each.operands(rate_times_one_minus_memory, s_factor))
-        torch._foreach_add_(scratch, s_factor)
-        s_2 = scratch
+        torch._foreach_add_(s_2, s_factor)
         torch._foreach_abs_(s_2)
         x_2 = each.stack(each.apply(torch.sum, s_2))
-    shards.kept["rate"] = rate
+    shards.kept["rate"] = group.rate
     shards.kept["x"] = x if group.has_lr else None
     shards.kept["x_2"] = x_2 if group.has_lr else None
     return {}
@@ -77,13 +75,11 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     if group.has_lr:
         progress_test = abs(x) < math.inf
         progress_factor = ops.where(progress_test, x, 0.0)
-        progress = group.layer_scale * rate * progress_factor
+        own_sum = group.layer_scale * rate * progress_factor
         size_test = abs(x_2) < math.inf
         size_factor = ops.where(size_test, x_2, 0.0)
-        size = group.layer_scale * size_factor
+        own_sum_2 = group.layer_scale * size_factor
     else:
-        progress = group.progress
-        size = group.size
-    own_sum = progress
-    own_sum_2 = size
+        own_sum = group.progress
+        own_sum_2 = group.size
     return {"<total 1>": own_sum, "<total 2>": own_sum_2}

@@ -42,7 +42,6 @@ def update_any(
         exp_avg_sq_2 = exp_avg_sq
     else:
         exp_avg_sq_2 = ops.spread(0.0, like, "element")
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
@@ -56,8 +55,8 @@ def update_any(
             progress_factor = x
         else:
             progress_factor = 0.0
-        progress = group.layer_scale * rate * progress_factor
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        own_sum = group.layer_scale * group.rate * progress_factor
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         s_test = torch.lt(grad.abs(), ops.tensor(math.inf, like))
         s_factor = torch.where(s_test, grad, ops.tensor(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
@@ -69,12 +68,10 @@ def update_any(
             size_factor = x
         else:
             size_factor = 0.0
-        size = group.layer_scale * size_factor
+        own_sum_2 = group.layer_scale * size_factor
     else:
-        progress = group.progress
-        size = group.size
-    own_sum = progress
-    own_sum_2 = size
+        own_sum = group.progress
+        own_sum_2 = group.size
     return (param, s, exp_avg_sq, own_sum, own_sum_2)
 
 
@@ -102,7 +99,6 @@ def update_any_capturable(
         exp_avg_sq_2 = exp_avg_sq
     else:
         exp_avg_sq_2 = ops.spread(0.0, like, "element")
-    rate = group.rate_9
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param.mul(group.weight_decay))
@@ -113,8 +109,8 @@ def update_any_capturable(
         x = x_part.sum().double()
         progress_test = abs(x) < math.inf
         progress_factor = ops.where(progress_test, x, 0.0)
-        progress = group.layer_scale * rate * progress_factor
-        rate_times_one_minus_memory = rate * group.one_minus_memory
+        own_sum = group.layer_scale * group.rate * progress_factor
+        rate_times_one_minus_memory = group.rate * group.one_minus_memory
         s_test = torch.lt(grad.abs(), ops.tensor(math.inf, like))
         s_factor = torch.where(s_test, grad, ops.tensor(0.0, like))
         # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
@@ -123,10 +119,8 @@ def update_any_capturable(
         x = s_2.abs_().sum().double()
         size_test = abs(x) < math.inf
         size_factor = ops.where(size_test, x, 0.0)
-        size = group.layer_scale * size_factor
+        own_sum_2 = group.layer_scale * size_factor
     else:
-        progress = group.progress
-        size = group.size
-    own_sum = progress
-    own_sum_2 = size
+        own_sum = group.progress
+        own_sum_2 = group.size
     return (param, s, exp_avg_sq, own_sum, own_sum_2)

@@ -42,10 +42,9 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         return
     entry = tiles.entries(table, programs, config)
     memory.next_step(entry)
-    rate_9 = memory.number(numbers, entry, AnyNumbers.rate_9, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_9, tl.float64)
     one_minus_memory = memory.number(numbers, entry, AnyNumbers.one_minus_memory, tl.float64)
 
-    rate = rate_9
     if HAS_LR:
         rate_times_one_minus_memory = rate * one_minus_memory
 
@@ -148,12 +147,10 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         size_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
         size_factor = tl.where(size_test, x_2, ops.constant(0.0, tl.float64))
         size = layer_scale * size_factor
-    own_sum = progress
-    own_sum_2 = size
 
     tl.debug_barrier()
-    memory.store_scalar(entry, AnyFields.total_1, own_sum)
-    memory.store_scalar(entry, AnyFields.total_2, own_sum_2)
+    memory.store_scalar(entry, AnyFields.total_1, progress)
+    memory.store_scalar(entry, AnyFields.total_2, size)
 
 
 PARTS = {

@@ -38,7 +38,6 @@ def update_any(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_0
     if group.has_p0:
         p0_is_new = step == 1.0
         if p0_is_new:
@@ -51,22 +50,18 @@ def update_any(
         s_2 = s
     else:
         s_2 = each.apply(ops.spread, each.tensors(0.0, like), like, level="element")
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     if group.condition:
-        dividend = high
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
@@ -78,34 +73,31 @@ def update_any(
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
     # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
     # inflate d.
-    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    x = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
     if group.has_lr:
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
-        scratch = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
-        torch._foreach_add_(scratch, sample, alpha=each.numbers(s_factor, scratch))
-        s_2 = scratch
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
+        s_2 = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
+        torch._foreach_add_(s_2, x, alpha=each.numbers(s_factor, s_2))
     scratch = torch._foreach_sub(p0_2, param)
-    torch._foreach_mul_(sample, scratch)
-    x = sample
+    torch._foreach_mul_(x, scratch)
     scratch = torch._foreach_abs(x)
     x_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
     x_part = each.apply(torch.where, x_test, x, each.tensors(0.0, like))
     x = each.stack(each.apply(torch.sum, x_part), "cpu")
     progress_test = abs(x) < math.inf
     progress = ops.where(progress_test, x, 0.0)
-    own_sum = (ops.div(d, group.d0) * rate * progress)
+    own_sum = (ops.div(group.d, group.d0) * group.rate * progress)
     if group.has_lr:
         scratch = torch._foreach_abs(s_2)
         x = each.stack(each.apply(torch.sum, scratch), "cpu")
         chosen_test = abs(x) < math.inf
-        chosen = ops.where(chosen_test, x, 0.0)
+        own_sum_2 = ops.where(chosen_test, x, 0.0)
     else:
-        chosen = group.chosen
-    own_sum_2 = chosen
+        own_sum_2 = group.chosen
     return (param, p0, s, own_sum, own_sum_2, high, low)
 
 
@@ -129,7 +121,6 @@ def update_any_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_0
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
@@ -139,25 +130,21 @@ def update_any_capturable(
         s_2 = s
     else:
         s_2 = each.apply(ops.spread, each.tensors(0.0, like), like, level="element")
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
             grad = torch._foreach_add(grad, scratch)
     if group.condition:
-        dividend = high
+        scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+        dividend = torch._foreach_sub(high, scratch)
+        torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-        scratch_2 = torch._foreach_sub(dividend, scratch)
-        torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-        scratch_2 = torch._foreach_sub(dividend, scratch)
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_sub(dividend, scratch)
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -170,33 +157,30 @@ def update_any_capturable(
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
     # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
     # inflate d.
-    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    x = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
     if group.has_lr:
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
-        scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
-        scratch_2 = torch._foreach_mul(sample, each.operands(s_factor, sample))
-        torch._foreach_add_(scratch, scratch_2)
-        s_2 = scratch
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
+        s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+        scratch = torch._foreach_mul(x, each.operands(s_factor, x))
+        torch._foreach_add_(s_2, scratch)
     scratch = torch._foreach_sub(p0_2, param)
-    torch._foreach_mul_(sample, scratch)
-    x = sample
+    torch._foreach_mul_(x, scratch)
     scratch = torch._foreach_abs(x)
     x_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
     x_part = each.apply(torch.where, x_test, x, each.tensors(0.0, like))
     x = each.stack(each.apply(torch.sum, x_part))
     progress_test = abs(x) < math.inf
     progress = ops.where(progress_test, x, 0.0)
-    own_sum = (ops.div(d, group.d0) * rate * progress)
+    own_sum = (ops.div(group.d, group.d0) * group.rate * progress)
     if group.has_lr:
         scratch = torch._foreach_abs(s_2)
         x = each.stack(each.apply(torch.sum, scratch))
         chosen_test = abs(x) < math.inf
-        chosen = ops.where(chosen_test, x, 0.0)
+        own_sum_2 = ops.where(chosen_test, x, 0.0)
     else:
-        chosen = group.chosen
-    own_sum_2 = chosen
+        own_sum_2 = group.chosen
     return (param, p0, s, own_sum, own_sum_2, high, low)

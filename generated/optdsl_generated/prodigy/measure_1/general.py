@@ -34,7 +34,6 @@ def update_any(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_0
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = ops.where(p0_is_new, param, p0)
@@ -44,13 +43,11 @@ def update_any(
         s_2 = s
     else:
         s_2 = ops.spread(0.0, like, "element")
-    rate = group.rate_12
     if group.not_decouple:
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay, grad_2, grad)
     if group.condition:
-        dividend = high
-        dividend = (dividend - group.slice_p * ops.floor(ops.div(dividend, group.slice_p))) * group.dividend_factor
+        dividend = (high - group.slice_p * ops.floor(ops.div(high, group.slice_p))) * group.dividend_factor
         dividend = dividend - group.slice_p * ops.floor(ops.div(dividend, group.slice_p)) + low
         x_test = dividend - group.slice_p * ops.floor(ops.div(dividend, group.slice_p)) == 0.0
         x = ops.where(x_test, grad, 0.0)
@@ -61,10 +58,10 @@ def update_any(
     # inflate d.
     sample = ops.where(sample_test, x, 0.0)
     if group.safeguard_warmup:
-        s_factor = d
+        s_factor = group.d
     else:
-        s_factor = rate
-    s_factor = ops.div(d, group.d0) * s_factor
+        s_factor = group.rate
+    s_factor = ops.div(group.d, group.d0) * s_factor
     s_3 = group.memory * s_2 + s_factor * sample
     s_2 = ops.where(group.has_lr, s_3, s_2)
     x = sample * (p0_2 - param)
@@ -73,10 +70,9 @@ def update_any(
     x = x_part.sum().double()
     progress_test = abs(x) < math.inf
     progress = ops.where(progress_test, x, 0.0)
-    own_sum = (ops.div(d, group.d0) * rate * progress)
+    own_sum = (ops.div(group.d, group.d0) * group.rate * progress)
     x = abs(s_2).sum().double()
     chosen_test = abs(x) < math.inf
     chosen = ops.where(chosen_test, x, 0.0)
-    chosen = ops.where(group.has_lr, chosen, group.chosen)
-    own_sum_2 = chosen
+    own_sum_2 = ops.where(group.has_lr, chosen, group.chosen)
     return (param, p0, s, own_sum, own_sum_2, high, low)

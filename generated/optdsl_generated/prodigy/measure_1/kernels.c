@@ -33,20 +33,18 @@ enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_0 = frame->group[1];
-    const double rate_12 = frame->group[2];
+    const double d = frame->group[1];
+    const double rate = frame->group[2];
     const double d0 = frame->group[6];
     double step = 0;
     bool p0_is_new = 0;
     double s_factor = 0;
-    double d = d_0;
     SCALARS(BUFFER_d)[0] = d;
     if (FLAG_has_p0) {
         step = (*frame->entry->step + 1);
         p0_is_new = step == 1.0;
         SCALARS(BUFFER_p0_is_new)[0] = p0_is_new;
     }
-    double rate = rate_12;
     SCALARS(BUFFER_rate)[0] = rate;
     if (FLAG_has_lr) {
         if (FLAG_safeguard_warmup) {
@@ -118,8 +116,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             }
             if (FLAG_condition) {
                 high = from_high(STRIDED ? indices[i] : first_index + i);
-                dividend = high;
-                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
                 low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -166,9 +163,8 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
     } else {
         chosen_2 = chosen;
     }
-    double own_sum_2 = chosen_2;
     *SLOT_AT(double, SLOT_total_1, 0) = own_sum;
-    *SLOT_AT(double, SLOT_total_2, 0) = own_sum_2;
+    *SLOT_AT(double, SLOT_total_2, 0) = chosen_2;
 }
 
 static const Loop loops[LOOPS] = {

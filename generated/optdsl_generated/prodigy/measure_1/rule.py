@@ -25,8 +25,8 @@ class AnyGroup(NamedTuple):
     has_lr: bool
     safeguard_warmup: bool
     unscale: float
-    d_0: float
-    rate_12: float
+    d: float
+    rate: float
     weight_decay: float
     slice_p: float
     dividend_factor: float

@@ -27,16 +27,14 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     s = shards.load("s")
     high = shards.load("<high 0>")
     low = shards.load("<low 0>")
-    d = group.d_0
     if group.has_p0:
         p0_is_new = step == 1.0
-    rate = group.rate_12
     if group.has_lr:
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -54,19 +52,16 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
             grad = torch._foreach_add(grad, scratch)
     if group.condition:
-        dividend = high
+        scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+        dividend = torch._foreach_sub(high, scratch)
+        torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-        scratch_2 = torch._foreach_sub(dividend, scratch)
-        torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-        scratch_2 = torch._foreach_sub(dividend, scratch)
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_sub(dividend, scratch)
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -79,15 +74,13 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
     # A bad element counts as zero in both sums. Leaving its past out of only the denominator would
     # inflate d.
-    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    x = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
     if group.has_lr:
-        scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
-        scratch_2 = torch._foreach_mul(sample, each.operands(s_factor, sample))
-        torch._foreach_add_(scratch, scratch_2)
-        s_2 = scratch
+        s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+        scratch = torch._foreach_mul(x, each.operands(s_factor, x))
+        torch._foreach_add_(s_2, scratch)
     scratch = torch._foreach_sub(p0_2, param)
-    torch._foreach_mul_(sample, scratch)
-    x = sample
+    torch._foreach_mul_(x, scratch)
     scratch = torch._foreach_abs(x)
     x_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
     x_part = each.apply(torch.where, x_test, x, each.tensors(0.0, like))
@@ -95,8 +88,8 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     if group.has_lr:
         scratch = torch._foreach_abs(s_2)
         x_2 = each.stack(each.apply(torch.sum, scratch))
-    shards.kept["d"] = d
-    shards.kept["rate"] = rate
+    shards.kept["d"] = group.d
+    shards.kept["rate"] = group.rate
     shards.kept["x"] = x
     shards.kept["x_2"] = x_2 if group.has_lr else None
     return {}
@@ -112,8 +105,7 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     own_sum = (ops.div(d, group.d0) * rate * progress)
     if group.has_lr:
         chosen_test = abs(x_2) < math.inf
-        chosen = ops.where(chosen_test, x_2, 0.0)
+        own_sum_2 = ops.where(chosen_test, x_2, 0.0)
     else:
-        chosen = group.chosen
-    own_sum_2 = chosen
+        own_sum_2 = group.chosen
     return {"<total 1>": own_sum, "<total 2>": own_sum_2}

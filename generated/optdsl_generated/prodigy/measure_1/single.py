@@ -36,7 +36,6 @@ def update_any(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_0
     if group.has_p0:
         p0_is_new = step == 1.0
         if p0_is_new:
@@ -49,14 +48,12 @@ def update_any(
         s_2 = s
     else:
         s_2 = ops.spread(0.0, like, "element")
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     if group.condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -72,10 +69,10 @@ def update_any(
     sample = torch.where(sample_test, x, ops.tensor(0.0, like))
     if group.has_lr:
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
         s_2 = s_2.mul(group.memory).add_(sample, alpha=ops.fit(s_factor, like))
     x = sample.mul_(p0_2.sub(param))
     x_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
@@ -86,17 +83,16 @@ def update_any(
         progress = x
     else:
         progress = 0.0
-    own_sum = (ops.div(d, group.d0) * rate * progress)
+    own_sum = (ops.div(group.d, group.d0) * group.rate * progress)
     if group.has_lr:
         x = s_2.abs().sum().item()
         chosen_test = abs(x) < math.inf
         if chosen_test:
-            chosen = x
+            own_sum_2 = x
         else:
-            chosen = 0.0
+            own_sum_2 = 0.0
     else:
-        chosen = group.chosen
-    own_sum_2 = chosen
+        own_sum_2 = group.chosen
     return (param, p0, s, own_sum, own_sum_2, high, low)
 
 
@@ -118,7 +114,6 @@ def update_any_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_0
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = torch.where(ops.tensor(p0_is_new, like), param, p0)
@@ -128,13 +123,11 @@ def update_any_capturable(
         s_2 = s
     else:
         s_2 = ops.spread(0.0, like, "element")
-    rate = group.rate_12
     if group.not_decouple:
         if group.has_weight_decay:
             grad = grad.add(param.mul(group.weight_decay))
     if group.condition:
-        dividend = high
-        dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+        dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
         dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
         x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
@@ -146,10 +139,10 @@ def update_any_capturable(
     sample = torch.where(sample_test, x, ops.tensor(0.0, like))
     if group.has_lr:
         if group.safeguard_warmup:
-            s_factor = d
+            s_factor = group.d
         else:
-            s_factor = rate
-        s_factor = ops.div(d, group.d0) * s_factor
+            s_factor = group.rate
+        s_factor = ops.div(group.d, group.d0) * s_factor
         s_2 = s_2.mul(group.memory).add_(sample.mul(s_factor))
     x = sample.mul_(p0_2.sub(param))
     x_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
@@ -157,12 +150,11 @@ def update_any_capturable(
     x = x_part.sum().double()
     progress_test = abs(x) < math.inf
     progress = ops.where(progress_test, x, 0.0)
-    own_sum = (ops.div(d, group.d0) * rate * progress)
+    own_sum = (ops.div(group.d, group.d0) * group.rate * progress)
     if group.has_lr:
         x = s_2.abs().sum().double()
         chosen_test = abs(x) < math.inf
-        chosen = ops.where(chosen_test, x, 0.0)
+        own_sum_2 = ops.where(chosen_test, x, 0.0)
     else:
-        chosen = group.chosen
-    own_sum_2 = chosen
+        own_sum_2 = group.chosen
     return (param, p0, s, own_sum, own_sum_2, high, low)

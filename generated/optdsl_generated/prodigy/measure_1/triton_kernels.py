@@ -54,14 +54,12 @@ def any_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    d_0 = memory.number(numbers, entry, AnyNumbers.d_0, tl.float64)
-    rate_12 = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
+    d = memory.number(numbers, entry, AnyNumbers.d_0, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
     d0 = memory.number(numbers, entry, AnyNumbers.d0, tl.float64)
 
-    d = d_0
     if HAS_P0:
         p0_is_new = step == 1.0
-    rate = rate_12
     if HAS_LR:
         if SAFEGUARD_WARMUP:
             s_factor = d
@@ -142,8 +140,7 @@ def any_element_0(
                 grad = grad + weight_decay * param
         if CONDITION:
             high = rounding.indexed(seed, "high", at_index, config, draw=0)
-            dividend = high
-            dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+            dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
             low = rounding.indexed(seed, "low", at_index, config, draw=0)
             dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
             x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -188,11 +185,10 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
     if HAS_LR:
         chosen_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
         chosen = tl.where(chosen_test, x_2, ops.constant(0.0, tl.float64))
-    own_sum_2 = chosen
 
     tl.debug_barrier()
     memory.store_scalar(entry, AnyFields.total_1, own_sum)
-    memory.store_scalar(entry, AnyFields.total_2, own_sum_2)
+    memory.store_scalar(entry, AnyFields.total_2, chosen)
 
 
 PARTS = {

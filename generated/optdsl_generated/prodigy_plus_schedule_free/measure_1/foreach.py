@@ -50,7 +50,6 @@ def update_vector(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         if p0_is_new:
@@ -71,67 +70,58 @@ def update_vector(
             z_2 = z
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
+    if group.condition != 0.0:
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
         x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
         x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         scratch = torch._foreach_abs(x)
         sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-        sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-        torch._foreach_mul_(sample_factor, each.numbers(d_times_d_times_rsqrt_d0, sample_factor))
-        sample = sample_factor
-        scratch = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
-        torch._foreach_add_(scratch, sample)
-        s_2 = scratch
+        sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+        torch._foreach_mul_(sample, each.numbers(d_times_d_times_rsqrt_d0, sample))
+        s_2 = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
+        torch._foreach_add_(s_2, sample)
         scratch = torch._foreach_sub(p0_2, z_2)
         torch._foreach_mul_(sample, scratch)
         x = each.stack(each.apply(torch.sum, sample), "cpu")
         new_progress_test = abs(x) < math.inf
-        new_progress = ops.where(new_progress_test, x, 0.0)
+        progress = ops.where(new_progress_test, x, 0.0)
         torch._foreach_abs_(s_2)
         x = each.stack(each.apply(torch.sum, s_2), "cpu")
         new_size_test = abs(x) < math.inf
-        new_size = ops.where(new_size_test, x, 0.0)
-        progress = new_progress
-        size = new_size
+        size = ops.where(new_size_test, x, 0.0)
         if group.split_groups:
             own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = own_sum
         else:
-            own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = 0.0
-        if group.split_groups:
             own_sum = 0.0
         if group.split_groups:
-            own_sum_4 = own_sum_2
-        else:
-            own_sum_4 = 0.0
-        if group.split_groups:
             own_sum_2 = 0.0
+        else:
+            own_sum_2 = progress
+        if group.split_groups:
+            own_sum_3 = size
+        else:
+            own_sum_3 = 0.0
+        if group.split_groups:
+            own_sum_4 = 0.0
+        else:
+            own_sum_4 = size
     else:
-        own_sum_3 = 0.0
         own_sum = 0.0
-        own_sum_4 = 0.0
         own_sum_2 = 0.0
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+        own_sum_3 = 0.0
+        own_sum_4 = 0.0
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_matrix(
@@ -165,7 +155,6 @@ def update_matrix(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         if p0_is_new:
@@ -186,67 +175,58 @@ def update_matrix(
             z_2 = z
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
+    if group.condition != 0.0:
+        scratch = torch._foreach_div(high, each.numbers(group.slice_p, high))
+        torch._foreach_floor_(scratch)
+        dividend = torch._foreach_add(high, scratch, alpha=each.numbers(-group.slice_p, high))
+        torch._foreach_mul_(dividend, each.numbers(group.dividend_factor, dividend))
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_mul_(scratch_2, each.numbers(group.dividend_factor, scratch_2))
-        dividend = scratch_2
-        scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
-        torch._foreach_floor_(scratch)
-        scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
-        torch._foreach_add_(scratch_2, low)
-        dividend = scratch_2
+        dividend = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
+        torch._foreach_add_(dividend, low)
         scratch = torch._foreach_div(dividend, each.numbers(group.slice_p, dividend))
         torch._foreach_floor_(scratch)
         scratch_2 = torch._foreach_add(dividend, scratch, alpha=each.numbers(-group.slice_p, dividend))
         x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
         x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         scratch = torch._foreach_abs(x)
         sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-        sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-        torch._foreach_mul_(sample_factor, each.numbers(d_times_d_times_rsqrt_d0, sample_factor))
-        sample = sample_factor
-        scratch = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
-        torch._foreach_add_(scratch, sample)
-        s_2 = scratch
+        sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+        torch._foreach_mul_(sample, each.numbers(d_times_d_times_rsqrt_d0, sample))
+        s_2 = torch._foreach_mul(s_2, each.numbers(group.memory, s_2))
+        torch._foreach_add_(s_2, sample)
         scratch = torch._foreach_sub(p0_2, z_2)
         torch._foreach_mul_(sample, scratch)
         x = each.stack(each.apply(torch.sum, sample), "cpu")
         new_progress_test = abs(x) < math.inf
-        new_progress = ops.where(new_progress_test, x, 0.0)
+        progress = ops.where(new_progress_test, x, 0.0)
         torch._foreach_abs_(s_2)
         x = each.stack(each.apply(torch.sum, s_2), "cpu")
         new_size_test = abs(x) < math.inf
-        new_size = ops.where(new_size_test, x, 0.0)
-        progress = new_progress
-        size = new_size
+        size = ops.where(new_size_test, x, 0.0)
         if group.split_groups:
             own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = own_sum
         else:
-            own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = 0.0
-        if group.split_groups:
             own_sum = 0.0
         if group.split_groups:
-            own_sum_4 = own_sum_2
-        else:
-            own_sum_4 = 0.0
-        if group.split_groups:
             own_sum_2 = 0.0
+        else:
+            own_sum_2 = progress
+        if group.split_groups:
+            own_sum_3 = size
+        else:
+            own_sum_3 = 0.0
+        if group.split_groups:
+            own_sum_4 = 0.0
+        else:
+            own_sum_4 = size
     else:
-        own_sum_3 = 0.0
         own_sum = 0.0
-        own_sum_4 = 0.0
         own_sum_2 = 0.0
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+        own_sum_3 = 0.0
+        own_sum_4 = 0.0
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_vector_capturable(
@@ -281,7 +261,6 @@ def update_vector_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
@@ -296,68 +275,60 @@ def update_vector_capturable(
         z_2 = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition != 0.0
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
     scratch_2 = torch._foreach_sub(dividend, scratch)
     x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
-    scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
-    torch._foreach_add_(scratch, sample)
-    s_2 = scratch
+    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(sample, each.operands(d_times_d_times_rsqrt_d0, sample))
+    s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+    torch._foreach_add_(s_2, sample)
     scratch = torch._foreach_sub(p0_2, z_2)
     torch._foreach_mul_(sample, scratch)
     x = each.stack(each.apply(torch.sum, sample))
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     torch._foreach_abs_(s_2)
     x = each.stack(each.apply(torch.sum, s_2))
     new_size_test = abs(x) < math.inf
-    new_size = ops.where(new_size_test, x, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_matrix_capturable(
@@ -392,7 +363,6 @@ def update_matrix_capturable(
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = each.apply(torch.where, each.tensors(p0_is_new, like), param, p0)
@@ -407,65 +377,57 @@ def update_matrix_capturable(
         z_2 = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition != 0.0
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
     scratch_2 = torch._foreach_sub(dividend, scratch)
     x_test = each.apply(torch.eq, scratch_2, each.tensors(0.0, like))
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
-    scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
-    torch._foreach_add_(scratch, sample)
-    s_2 = scratch
+    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(sample, each.operands(d_times_d_times_rsqrt_d0, sample))
+    s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+    torch._foreach_add_(s_2, sample)
     scratch = torch._foreach_sub(p0_2, z_2)
     torch._foreach_mul_(sample, scratch)
     x = each.stack(each.apply(torch.sum, sample))
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     torch._foreach_abs_(s_2)
     x = each.stack(each.apply(torch.sum, s_2))
     new_size_test = abs(x) < math.inf
-    new_size = ops.where(new_size_test, x, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)

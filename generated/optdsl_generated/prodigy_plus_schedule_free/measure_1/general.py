@@ -37,7 +37,6 @@ def update_vector(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = ops.where(p0_is_new, param, p0)
@@ -52,14 +51,12 @@ def update_vector(
         z_2 = ops.where(z_is_new, param, z)
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition != 0.0
     dividend = (
         (
-            dividend
+            ops.only_where(condition, high)
             - ops.only_where(condition, group.slice_p)
-            * ops.floor(ops.div(dividend, ops.only_where(condition, group.slice_p)))
+            * ops.floor(ops.div(ops.only_where(condition, high), ops.only_where(condition, group.slice_p)))
         )
         * ops.only_where(condition, group.dividend_factor)
     )
@@ -76,41 +73,41 @@ def update_vector(
     )
     x = ops.where(x_test, grad, 0.0)
     d_times_d_times_rsqrt_d0 = (
-        ops.only_where(condition, d) * ops.only_where(condition, d) * ops.only_where(condition, group.rsqrt_d0)
+        ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.rsqrt_d0)
     )
-    sample_test = abs(x) < math.inf
+    sample_test = abs(ops.only_where(condition, x)) < math.inf
     sample_factor = ops.where(sample_test, x, 0.0)
-    sample = d_times_d_times_rsqrt_d0 * sample_factor
+    sample = d_times_d_times_rsqrt_d0 * ops.only_where(condition, sample_factor)
     s_2 = ops.only_where(condition, group.memory) * ops.only_where(condition, s_2) + sample
     x = (sample * (ops.only_where(condition, p0_2) - ops.only_where(condition, z_2))).sum().double()
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     x = abs(s_2).sum().double()
     new_size_test = abs(x) < math.inf
-    new_size = ops.where(new_size_test, x, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_matrix(
@@ -133,7 +130,6 @@ def update_matrix(
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = ops.where(p0_is_new, param, p0)
@@ -148,14 +144,12 @@ def update_matrix(
         z_2 = ops.where(z_is_new, param, z)
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
+    condition = group.condition != 0.0
     dividend = (
         (
-            dividend
+            ops.only_where(condition, high)
             - ops.only_where(condition, group.slice_p)
-            * ops.floor(ops.div(dividend, ops.only_where(condition, group.slice_p)))
+            * ops.floor(ops.div(ops.only_where(condition, high), ops.only_where(condition, group.slice_p)))
         )
         * ops.only_where(condition, group.dividend_factor)
     )
@@ -172,38 +166,38 @@ def update_matrix(
     )
     x = ops.where(x_test, grad, 0.0)
     d_times_d_times_rsqrt_d0 = (
-        ops.only_where(condition, d) * ops.only_where(condition, d) * ops.only_where(condition, group.rsqrt_d0)
+        ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.d)
+        * ops.only_where(condition, group.rsqrt_d0)
     )
-    sample_test = abs(x) < math.inf
+    sample_test = abs(ops.only_where(condition, x)) < math.inf
     sample_factor = ops.where(sample_test, x, 0.0)
-    sample = d_times_d_times_rsqrt_d0 * sample_factor
+    sample = d_times_d_times_rsqrt_d0 * ops.only_where(condition, sample_factor)
     s_2 = ops.only_where(condition, group.memory) * ops.only_where(condition, s_2) + sample
     x = (sample * (ops.only_where(condition, p0_2) - ops.only_where(condition, z_2))).sum().double()
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     x = abs(s_2).sum().double()
     new_size_test = abs(x) < math.inf
-    new_size = ops.where(new_size_test, x, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)

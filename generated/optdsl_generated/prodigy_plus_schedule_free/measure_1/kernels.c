@@ -34,13 +34,12 @@ enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
+    const double d = frame->group[1];
     const double condition_21 = frame->group[2];
     const double rsqrt_d0 = frame->group[5];
     double step = 0;
     bool p0_is_new = 0;
     bool z_is_new = 0;
-    double d = d_1;
     if (FLAG_has_p0) {
         step = (*frame->entry->step + 1);
         p0_is_new = step == 1.0;
@@ -51,8 +50,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         z_is_new = step == 1.0;
         SCALARS(BUFFER_z_is_new)[0] = z_is_new;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
@@ -115,8 +113,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 z = param;
             }
             real high = from_high(STRIDED ? indices[i] : first_index + i);
-            real dividend = high;
-            dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
             real low = from_low(STRIDED ? indices[i] : first_index + i);
             dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
             bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -143,39 +140,37 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
     double own_sum_3 = 0;
     double own_sum_4 = 0;
     bool new_progress_test = op64_abs(x) < INFINITY;
-    double new_progress = new_progress_test ? x : 0.0;
+    double progress = new_progress_test ? x : 0.0;
     bool new_size_test = op64_abs(x_2) < INFINITY;
-    double new_size = new_size_test ? x_2 : 0.0;
-    double progress = new_progress;
-    double size = new_size;
+    double size = new_size_test ? x_2 : 0.0;
     if (FLAG_split_groups) {
         own_sum = progress;
-        own_sum_2 = size;
-        own_sum_3 = own_sum;
     } else {
-        own_sum = progress;
-        own_sum_2 = size;
-        own_sum_3 = 0.0;
-    }
-    own_sum_3 = condition ? own_sum_3 : 0.0;
-    if (FLAG_split_groups) {
         own_sum = 0.0;
     }
     own_sum = condition ? own_sum : 0.0;
     if (FLAG_split_groups) {
-        own_sum_4 = own_sum_2;
-    } else {
-        own_sum_4 = 0.0;
-    }
-    own_sum_4 = condition ? own_sum_4 : 0.0;
-    if (FLAG_split_groups) {
         own_sum_2 = 0.0;
+    } else {
+        own_sum_2 = progress;
     }
     own_sum_2 = condition ? own_sum_2 : 0.0;
-    *SLOT_AT(double, SLOT_total_1, 0) = own_sum_3;
-    *SLOT_AT(double, SLOT_total_2, 0) = own_sum;
-    *SLOT_AT(double, SLOT_total_3, 0) = own_sum_4;
-    *SLOT_AT(double, SLOT_total_4, 0) = own_sum_2;
+    if (FLAG_split_groups) {
+        own_sum_3 = size;
+    } else {
+        own_sum_3 = 0.0;
+    }
+    own_sum_3 = condition ? own_sum_3 : 0.0;
+    if (FLAG_split_groups) {
+        own_sum_4 = 0.0;
+    } else {
+        own_sum_4 = size;
+    }
+    own_sum_4 = condition ? own_sum_4 : 0.0;
+    *SLOT_AT(double, SLOT_total_1, 0) = own_sum;
+    *SLOT_AT(double, SLOT_total_2, 0) = own_sum_2;
+    *SLOT_AT(double, SLOT_total_3, 0) = own_sum_3;
+    *SLOT_AT(double, SLOT_total_4, 0) = own_sum_4;
 }
 
 static const Loop loops[LOOPS] = {
@@ -223,13 +218,12 @@ enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double d_1 = frame->group[1];
+    const double d = frame->group[1];
     const double condition_21 = frame->group[2];
     const double rsqrt_d0 = frame->group[5];
     double step = 0;
     bool p0_is_new = 0;
     bool z_is_new = 0;
-    double d = d_1;
     if (FLAG_has_p0) {
         step = (*frame->entry->step + 1);
         p0_is_new = step == 1.0;
@@ -240,8 +234,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         z_is_new = step == 1.0;
         SCALARS(BUFFER_z_is_new)[0] = z_is_new;
     }
-    double condition_21_2 = condition_21;
-    bool condition = condition_21_2 != 0.0;
+    bool condition = condition_21 != 0.0;
     SCALARS(BUFFER_condition)[0] = condition;
     double d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0;
     SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0] = d_times_d_times_rsqrt_d0;
@@ -304,8 +297,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 z = param;
             }
             real high = from_high(STRIDED ? indices[i] : first_index + i);
-            real dividend = high;
-            dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
             real low = from_low(STRIDED ? indices[i] : first_index + i);
             dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
             bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
@@ -332,39 +324,37 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
     double own_sum_3 = 0;
     double own_sum_4 = 0;
     bool new_progress_test = op64_abs(x) < INFINITY;
-    double new_progress = new_progress_test ? x : 0.0;
+    double progress = new_progress_test ? x : 0.0;
     bool new_size_test = op64_abs(x_2) < INFINITY;
-    double new_size = new_size_test ? x_2 : 0.0;
-    double progress = new_progress;
-    double size = new_size;
+    double size = new_size_test ? x_2 : 0.0;
     if (FLAG_split_groups) {
         own_sum = progress;
-        own_sum_2 = size;
-        own_sum_3 = own_sum;
     } else {
-        own_sum = progress;
-        own_sum_2 = size;
-        own_sum_3 = 0.0;
-    }
-    own_sum_3 = condition ? own_sum_3 : 0.0;
-    if (FLAG_split_groups) {
         own_sum = 0.0;
     }
     own_sum = condition ? own_sum : 0.0;
     if (FLAG_split_groups) {
-        own_sum_4 = own_sum_2;
-    } else {
-        own_sum_4 = 0.0;
-    }
-    own_sum_4 = condition ? own_sum_4 : 0.0;
-    if (FLAG_split_groups) {
         own_sum_2 = 0.0;
+    } else {
+        own_sum_2 = progress;
     }
     own_sum_2 = condition ? own_sum_2 : 0.0;
-    *SLOT_AT(double, SLOT_total_1, 0) = own_sum_3;
-    *SLOT_AT(double, SLOT_total_2, 0) = own_sum;
-    *SLOT_AT(double, SLOT_total_3, 0) = own_sum_4;
-    *SLOT_AT(double, SLOT_total_4, 0) = own_sum_2;
+    if (FLAG_split_groups) {
+        own_sum_3 = size;
+    } else {
+        own_sum_3 = 0.0;
+    }
+    own_sum_3 = condition ? own_sum_3 : 0.0;
+    if (FLAG_split_groups) {
+        own_sum_4 = 0.0;
+    } else {
+        own_sum_4 = size;
+    }
+    own_sum_4 = condition ? own_sum_4 : 0.0;
+    *SLOT_AT(double, SLOT_total_1, 0) = own_sum;
+    *SLOT_AT(double, SLOT_total_2, 0) = own_sum_2;
+    *SLOT_AT(double, SLOT_total_3, 0) = own_sum_3;
+    *SLOT_AT(double, SLOT_total_4, 0) = own_sum_4;
 }
 
 static const Loop loops[LOOPS] = {

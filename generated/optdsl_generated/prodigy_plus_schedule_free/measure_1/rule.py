@@ -22,8 +22,8 @@ class VectorGroup(NamedTuple):
     has_z: bool
     split_groups: bool
     unscale: float
-    d_1: float
-    condition_21: float
+    d: float
+    condition: float
     slice_p: float
     dividend_factor: float
     rsqrt_d0: float
@@ -72,8 +72,8 @@ class MatrixGroup(NamedTuple):
     has_z: bool
     split_groups: bool
     unscale: float
-    d_1: float
-    condition_21: float
+    d: float
+    condition: float
     slice_p: float
     dividend_factor: float
     rsqrt_d0: float

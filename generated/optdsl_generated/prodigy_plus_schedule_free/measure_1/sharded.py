@@ -28,14 +28,12 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     z = shards.load("z")
     high = shards.load("<high 0>")
     low = shards.load("<low 0>")
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
     if group.has_z:
         z_is_new = step == 1.0
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    condition = group.condition != 0.0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -52,19 +50,16 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         z_2 = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
     else:
         z_2 = param
-    dividend = high
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -73,12 +68,10 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
-    scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
-    torch._foreach_add_(scratch, sample)
-    s_2 = scratch
+    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(sample, each.operands(d_times_d_times_rsqrt_d0, sample))
+    s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+    torch._foreach_add_(s_2, sample)
     scratch = torch._foreach_sub(p0_2, z_2)
     torch._foreach_mul_(sample, scratch)
     x = each.stack(each.apply(torch.sum, sample))
@@ -95,32 +88,30 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     x_2 = shards.kept["x_2"]
     condition = shards.kept["condition"]
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     new_size_test = abs(x_2) < math.inf
-    new_size = ops.where(new_size_test, x_2, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x_2, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return {"<total 1>": own_sum_3, "<total 2>": own_sum, "<total 3>": own_sum_4, "<total 4>": own_sum_2}
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return {"<total 1>": own_sum, "<total 2>": own_sum_2, "<total 3>": own_sum_3, "<total 4>": own_sum_4}
 
 
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
@@ -132,14 +123,12 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     z = shards.load("z")
     high = shards.load("<high 0>")
     low = shards.load("<low 0>")
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
     if group.has_z:
         z_is_new = step == 1.0
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    condition = group.condition != 0.0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -156,19 +145,16 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         z_2 = each.apply(torch.where, each.tensors(z_is_new, like), param, z)
     else:
         z_2 = param
-    dividend = high
+    scratch = torch._foreach_div(high, each.operands(group.slice_p, high))
+    torch._foreach_floor_(scratch)
+    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
+    dividend = torch._foreach_sub(high, scratch)
+    torch._foreach_mul_(dividend, each.operands(group.dividend_factor, dividend))
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_mul_(scratch_2, each.operands(group.dividend_factor, scratch_2))
-    dividend = scratch_2
-    scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
-    torch._foreach_floor_(scratch)
-    torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
-    scratch_2 = torch._foreach_sub(dividend, scratch)
-    torch._foreach_add_(scratch_2, low)
-    dividend = scratch_2
+    dividend = torch._foreach_sub(dividend, scratch)
+    torch._foreach_add_(dividend, low)
     scratch = torch._foreach_div(dividend, each.operands(group.slice_p, dividend))
     torch._foreach_floor_(scratch)
     torch._foreach_mul_(scratch, each.operands(group.slice_p, scratch))
@@ -177,12 +163,10 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     x = each.apply(torch.where, x_test, grad, each.tensors(0.0, like))
     scratch = torch._foreach_abs(x)
     sample_test = each.apply(torch.lt, scratch, each.tensors(math.inf, like))
-    sample_factor = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
-    torch._foreach_mul_(sample_factor, each.operands(d_times_d_times_rsqrt_d0, sample_factor))
-    sample = sample_factor
-    scratch = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
-    torch._foreach_add_(scratch, sample)
-    s_2 = scratch
+    sample = each.apply(torch.where, sample_test, x, each.tensors(0.0, like))
+    torch._foreach_mul_(sample, each.operands(d_times_d_times_rsqrt_d0, sample))
+    s_2 = torch._foreach_mul(s_2, each.operands(group.memory, s_2))
+    torch._foreach_add_(s_2, sample)
     scratch = torch._foreach_sub(p0_2, z_2)
     torch._foreach_mul_(sample, scratch)
     x = each.stack(each.apply(torch.sum, sample))
@@ -199,29 +183,27 @@ def matrix_round_1(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     x_2 = shards.kept["x_2"]
     condition = shards.kept["condition"]
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     new_size_test = abs(x_2) < math.inf
-    new_size = ops.where(new_size_test, x_2, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x_2, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return {"<total 1>": own_sum_3, "<total 2>": own_sum, "<total 3>": own_sum_4, "<total 4>": own_sum_2}
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return {"<total 1>": own_sum, "<total 2>": own_sum_2, "<total 3>": own_sum_3, "<total 4>": own_sum_4}

@@ -39,7 +39,6 @@ def update_vector(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         if p0_is_new:
@@ -60,12 +59,9 @@ def update_vector(
             z_2 = z
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+    if group.condition != 0.0:
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -73,7 +69,7 @@ def update_vector(
             ops.tensor(0.0, like),
         )
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
         sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
         sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
@@ -81,39 +77,37 @@ def update_vector(
         x = sample.mul_(p0_2.sub(z_2)).sum().item()
         new_progress_test = abs(x) < math.inf
         if new_progress_test:
-            new_progress = x
+            progress = x
         else:
-            new_progress = 0.0
+            progress = 0.0
         x = s_2.abs_().sum().item()
         new_size_test = abs(x) < math.inf
         if new_size_test:
-            new_size = x
+            size = x
         else:
-            new_size = 0.0
-        progress = new_progress
-        size = new_size
+            size = 0.0
         if group.split_groups:
             own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = own_sum
         else:
-            own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = 0.0
-        if group.split_groups:
             own_sum = 0.0
         if group.split_groups:
-            own_sum_4 = own_sum_2
-        else:
-            own_sum_4 = 0.0
-        if group.split_groups:
             own_sum_2 = 0.0
+        else:
+            own_sum_2 = progress
+        if group.split_groups:
+            own_sum_3 = size
+        else:
+            own_sum_3 = 0.0
+        if group.split_groups:
+            own_sum_4 = 0.0
+        else:
+            own_sum_4 = size
     else:
-        own_sum_3 = 0.0
         own_sum = 0.0
-        own_sum_4 = 0.0
         own_sum_2 = 0.0
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+        own_sum_3 = 0.0
+        own_sum_4 = 0.0
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_matrix(
@@ -136,7 +130,6 @@ def update_matrix(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         if p0_is_new:
@@ -157,12 +150,9 @@ def update_matrix(
             z_2 = z
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    if condition:
-        dividend = high
-        dividend = dividend.add(
-            dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
+    if group.condition != 0.0:
+        dividend = high.add(
+            high.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)
         ).mul_(group.dividend_factor)
         dividend = dividend.add(dividend.div(group.slice_p).floor_(), alpha=ops.fit(-group.slice_p, like)).add_(low)
         x_test = torch.eq(
@@ -170,7 +160,7 @@ def update_matrix(
             ops.tensor(0.0, like),
         )
         x = torch.where(x_test, grad, ops.tensor(0.0, like))
-        d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+        d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
         sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
         sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
         sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
@@ -178,39 +168,37 @@ def update_matrix(
         x = sample.mul_(p0_2.sub(z_2)).sum().item()
         new_progress_test = abs(x) < math.inf
         if new_progress_test:
-            new_progress = x
+            progress = x
         else:
-            new_progress = 0.0
+            progress = 0.0
         x = s_2.abs_().sum().item()
         new_size_test = abs(x) < math.inf
         if new_size_test:
-            new_size = x
+            size = x
         else:
-            new_size = 0.0
-        progress = new_progress
-        size = new_size
+            size = 0.0
         if group.split_groups:
             own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = own_sum
         else:
-            own_sum = progress
-            own_sum_2 = size
-            own_sum_3 = 0.0
-        if group.split_groups:
             own_sum = 0.0
         if group.split_groups:
-            own_sum_4 = own_sum_2
-        else:
-            own_sum_4 = 0.0
-        if group.split_groups:
             own_sum_2 = 0.0
+        else:
+            own_sum_2 = progress
+        if group.split_groups:
+            own_sum_3 = size
+        else:
+            own_sum_3 = 0.0
+        if group.split_groups:
+            own_sum_4 = 0.0
+        else:
+            own_sum_4 = size
     else:
-        own_sum_3 = 0.0
         own_sum = 0.0
-        own_sum_4 = 0.0
         own_sum_2 = 0.0
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+        own_sum_3 = 0.0
+        own_sum_4 = 0.0
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_vector_capturable(
@@ -234,7 +222,6 @@ def update_vector_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = torch.where(ops.tensor(p0_is_new, like), param, p0)
@@ -249,47 +236,43 @@ def update_vector_capturable(
         z_2 = torch.where(ops.tensor(z_is_new, like), param, z)
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
-    dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+    condition = group.condition != 0.0
+    dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
     dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
     x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
     x = torch.where(x_test, grad, ops.tensor(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
     sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
     sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
     s_2 = s_2.mul(group.memory).add_(sample)
     x = sample.mul_(p0_2.sub(z_2)).sum().double()
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     x = s_2.abs_().sum().double()
     new_size_test = abs(x) < math.inf
-    new_size = ops.where(new_size_test, x, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)
 
 
 def update_matrix_capturable(
@@ -313,7 +296,6 @@ def update_matrix_capturable(
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
-    d = group.d_1
     if group.has_p0:
         p0_is_new = step == 1.0
         p0_2 = torch.where(ops.tensor(p0_is_new, like), param, p0)
@@ -328,44 +310,40 @@ def update_matrix_capturable(
         z_2 = torch.where(ops.tensor(z_is_new, like), param, z)
     else:
         z_2 = param
-    condition_21 = group.condition_21
-    condition = condition_21 != 0.0
-    dividend = high
-    dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
+    condition = group.condition != 0.0
+    dividend = high.sub(high.div(group.slice_p).floor_().mul_(group.slice_p)).mul_(group.dividend_factor)
     dividend = dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)).add_(low)
     x_test = torch.eq(dividend.sub(dividend.div(group.slice_p).floor_().mul_(group.slice_p)), ops.tensor(0.0, like))
     x = torch.where(x_test, grad, ops.tensor(0.0, like))
-    d_times_d_times_rsqrt_d0 = d * d * group.rsqrt_d0
+    d_times_d_times_rsqrt_d0 = group.d * group.d * group.rsqrt_d0
     sample_test = torch.lt(x.abs(), ops.tensor(math.inf, like))
     sample_factor = torch.where(sample_test, x, ops.tensor(0.0, like))
     sample = sample_factor.mul_(d_times_d_times_rsqrt_d0)
     s_2 = s_2.mul(group.memory).add_(sample)
     x = sample.mul_(p0_2.sub(z_2)).sum().double()
     new_progress_test = abs(x) < math.inf
-    new_progress = ops.where(new_progress_test, x, 0.0)
+    progress = ops.where(new_progress_test, x, 0.0)
     x = s_2.abs_().sum().double()
     new_size_test = abs(x) < math.inf
-    new_size = ops.where(new_size_test, x, 0.0)
-    progress = new_progress
-    size = new_size
+    size = ops.where(new_size_test, x, 0.0)
     if group.split_groups:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = 0.0
-    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
-    if group.split_groups:
         own_sum = 0.0
     own_sum = ops.where(condition, own_sum, 0.0)
     if group.split_groups:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = 0.0
-    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
-    if group.split_groups:
         own_sum_2 = 0.0
+    else:
+        own_sum_2 = progress
     own_sum_2 = ops.where(condition, own_sum_2, 0.0)
-    return (param, p0, s, z, own_sum_3, own_sum, own_sum_4, own_sum_2, high, low)
+    if group.split_groups:
+        own_sum_3 = size
+    else:
+        own_sum_3 = 0.0
+    own_sum_3 = ops.where(condition, own_sum_3, 0.0)
+    if group.split_groups:
+        own_sum_4 = 0.0
+    else:
+        own_sum_4 = size
+    own_sum_4 = ops.where(condition, own_sum_4, 0.0)
+    return (param, p0, s, z, own_sum, own_sum_2, own_sum_3, own_sum_4, high, low)

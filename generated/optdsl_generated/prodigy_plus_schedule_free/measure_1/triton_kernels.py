@@ -69,11 +69,10 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_P0: tl.c
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    d_1 = memory.number(numbers, entry, VectorNumbers.d_1, tl.float64)
+    d = memory.number(numbers, entry, VectorNumbers.d_1, tl.float64)
     condition_21 = memory.number(numbers, entry, VectorNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, VectorNumbers.rsqrt_d0, tl.float64)
 
-    d = d_1
     if HAS_P0:
         p0_is_new = step == 1.0
     if HAS_Z:
@@ -153,8 +152,7 @@ def vector_element_0(
         else:
             z = param
         high = rounding.indexed(seed, "high", at_index, config, draw=0)
-        dividend = high
-        dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+        dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
         low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -181,37 +179,35 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, SPLIT_GROUPS
     condition = memory.load_scalar(entry, VectorFields.condition, tl.float64) != 0
 
     new_progress_test = tl.abs(x) < ops.constant(float("inf"), tl.float64)
-    new_progress = tl.where(new_progress_test, x, ops.constant(0.0, tl.float64))
+    progress = tl.where(new_progress_test, x, ops.constant(0.0, tl.float64))
     new_size_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
-    new_size = tl.where(new_size_test, x_2, ops.constant(0.0, tl.float64))
-    progress = new_progress
-    size = new_size
+    size = tl.where(new_size_test, x_2, ops.constant(0.0, tl.float64))
     if SPLIT_GROUPS:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = ops.constant(0.0, tl.float64)
-    own_sum_3 = tl.where(condition, own_sum_3, ops.constant(0.0, tl.float64))
-    if SPLIT_GROUPS:
         own_sum = ops.constant(0.0, tl.float64)
     own_sum = tl.where(condition, own_sum, ops.constant(0.0, tl.float64))
     if SPLIT_GROUPS:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = ops.constant(0.0, tl.float64)
-    own_sum_4 = tl.where(condition, own_sum_4, ops.constant(0.0, tl.float64))
-    if SPLIT_GROUPS:
         own_sum_2 = ops.constant(0.0, tl.float64)
+    else:
+        own_sum_2 = progress
     own_sum_2 = tl.where(condition, own_sum_2, ops.constant(0.0, tl.float64))
+    if SPLIT_GROUPS:
+        own_sum_3 = size
+    else:
+        own_sum_3 = ops.constant(0.0, tl.float64)
+    own_sum_3 = tl.where(condition, own_sum_3, ops.constant(0.0, tl.float64))
+    if SPLIT_GROUPS:
+        own_sum_4 = ops.constant(0.0, tl.float64)
+    else:
+        own_sum_4 = size
+    own_sum_4 = tl.where(condition, own_sum_4, ops.constant(0.0, tl.float64))
 
     tl.debug_barrier()
-    memory.store_scalar(entry, VectorFields.total_1, own_sum_3)
-    memory.store_scalar(entry, VectorFields.total_2, own_sum)
-    memory.store_scalar(entry, VectorFields.total_3, own_sum_4)
-    memory.store_scalar(entry, VectorFields.total_4, own_sum_2)
+    memory.store_scalar(entry, VectorFields.total_1, own_sum)
+    memory.store_scalar(entry, VectorFields.total_2, own_sum_2)
+    memory.store_scalar(entry, VectorFields.total_3, own_sum_3)
+    memory.store_scalar(entry, VectorFields.total_4, own_sum_4)
 
 
 @triton.jit
@@ -221,11 +217,10 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_P0: tl.c
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    d_1 = memory.number(numbers, entry, MatrixNumbers.d_1, tl.float64)
+    d = memory.number(numbers, entry, MatrixNumbers.d_1, tl.float64)
     condition_21 = memory.number(numbers, entry, MatrixNumbers.condition_21, tl.float64)
     rsqrt_d0 = memory.number(numbers, entry, MatrixNumbers.rsqrt_d0, tl.float64)
 
-    d = d_1
     if HAS_P0:
         p0_is_new = step == 1.0
     if HAS_Z:
@@ -305,8 +300,7 @@ def matrix_element_0(
         else:
             z = param
         high = rounding.indexed(seed, "high", at_index, config, draw=0)
-        dividend = high
-        dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
+        dividend = (high - slice_p * tl.floor(ops.div(high, slice_p))) * dividend_factor
         low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
@@ -333,37 +327,35 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, SPLIT_GROUPS
     condition = memory.load_scalar(entry, MatrixFields.condition, tl.float64) != 0
 
     new_progress_test = tl.abs(x) < ops.constant(float("inf"), tl.float64)
-    new_progress = tl.where(new_progress_test, x, ops.constant(0.0, tl.float64))
+    progress = tl.where(new_progress_test, x, ops.constant(0.0, tl.float64))
     new_size_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
-    new_size = tl.where(new_size_test, x_2, ops.constant(0.0, tl.float64))
-    progress = new_progress
-    size = new_size
+    size = tl.where(new_size_test, x_2, ops.constant(0.0, tl.float64))
     if SPLIT_GROUPS:
         own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = own_sum
     else:
-        own_sum = progress
-        own_sum_2 = size
-        own_sum_3 = ops.constant(0.0, tl.float64)
-    own_sum_3 = tl.where(condition, own_sum_3, ops.constant(0.0, tl.float64))
-    if SPLIT_GROUPS:
         own_sum = ops.constant(0.0, tl.float64)
     own_sum = tl.where(condition, own_sum, ops.constant(0.0, tl.float64))
     if SPLIT_GROUPS:
-        own_sum_4 = own_sum_2
-    else:
-        own_sum_4 = ops.constant(0.0, tl.float64)
-    own_sum_4 = tl.where(condition, own_sum_4, ops.constant(0.0, tl.float64))
-    if SPLIT_GROUPS:
         own_sum_2 = ops.constant(0.0, tl.float64)
+    else:
+        own_sum_2 = progress
     own_sum_2 = tl.where(condition, own_sum_2, ops.constant(0.0, tl.float64))
+    if SPLIT_GROUPS:
+        own_sum_3 = size
+    else:
+        own_sum_3 = ops.constant(0.0, tl.float64)
+    own_sum_3 = tl.where(condition, own_sum_3, ops.constant(0.0, tl.float64))
+    if SPLIT_GROUPS:
+        own_sum_4 = ops.constant(0.0, tl.float64)
+    else:
+        own_sum_4 = size
+    own_sum_4 = tl.where(condition, own_sum_4, ops.constant(0.0, tl.float64))
 
     tl.debug_barrier()
-    memory.store_scalar(entry, MatrixFields.total_1, own_sum_3)
-    memory.store_scalar(entry, MatrixFields.total_2, own_sum)
-    memory.store_scalar(entry, MatrixFields.total_3, own_sum_4)
-    memory.store_scalar(entry, MatrixFields.total_4, own_sum_2)
+    memory.store_scalar(entry, MatrixFields.total_1, own_sum)
+    memory.store_scalar(entry, MatrixFields.total_2, own_sum_2)
+    memory.store_scalar(entry, MatrixFields.total_3, own_sum_3)
+    memory.store_scalar(entry, MatrixFields.total_4, own_sum_4)
 
 
 PARTS = {
