@@ -16,11 +16,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_square_avg FORMAT_2
-#define FORMAT_acc_delta FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_square_avg) && PAIRS(FORMAT_acc_delta))
 
 #include "tiles.h"
 
@@ -30,64 +25,42 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[1];
     const real rho = (real)frame->group[2];
     const real one_minus_rho = (real)frame->group[3];
     const real eps = (real)frame->group[4];
     const real lr = (real)frame->group[5];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_square_avg) square_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_acc_delta) acc_delta_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
-        STORED(FORMAT_acc_delta) *acc_delta_at = open_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_square_avg = 0;
-            uint32_t first_acc_delta = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
-                real acc_delta = LOAD_HALF(FORMAT_acc_delta, acc_delta_at);
-                if (FLAG_has_weight_decay) {
-                    grad = grad + weight_decay * param;
-                }
-                square_avg = rho * square_avg + one_minus_rho * op_square(grad);
-                real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
-                acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
-                param = param - lr * delta;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, NOISE(word, SLOT_square_avg));
-                STORE_HALF(FORMAT_acc_delta, acc_delta_at, first_acc_delta, acc_delta, NOISE(word, SLOT_acc_delta));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(square_avg); OPEN(acc_delta);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real square_avg = LOAD(square_avg);
+            real acc_delta = LOAD(acc_delta);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                grad = grad + weight_decay * param;
+            }
+            square_avg = rho * square_avg + one_minus_rho * op_square(grad);
+            real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
+            acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
+            param = param - lr * delta;
+
+            STORE(param, param);
+            STORE(square_avg, square_avg);
+            STORE(acc_delta, acc_delta);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size, words);
-        close_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size, words);
+        CLOSE(param); CLOSE(square_avg); CLOSE(acc_delta);
     }
 }
 

@@ -22,10 +22,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_variance FORMAT_2
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_variance))
 
 #include "tiles.h"
 
@@ -42,34 +38,29 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real one_over_floor = (real)frame->group[2];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_variance) variance_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(variance);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real variance = LOAD(variance);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real variance = LOAD(FORMAT_variance, variance_at[i]);
             variance = op_lerp(variance, op_square(grad), weight);
             real scale = op_rsqrt(variance);
             real direction = grad * op_min(scale, one_over_floor);
+
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
@@ -94,55 +85,37 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real one_over_floor = (real)frame->group[2];
     const real one_minus_lr_times_weight_decay = (real)frame->group[5];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_variance) variance_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_variance = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real variance = LOAD_HALF(FORMAT_variance, variance_at);
-                variance = op_lerp(variance, op_square(grad), weight);
-                real scale = op_rsqrt(variance);
-                real direction = grad * op_min(scale, one_over_floor);
-                param = param * one_minus_lr_times_weight_decay;
-                param = param - param_factor * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_variance, variance_at, first_variance, variance, NOISE(word, SLOT_variance));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(variance);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real variance = LOAD(variance);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            variance = op_lerp(variance, op_square(grad), weight);
+            real scale = op_rsqrt(variance);
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay;
+            param = param - param_factor * direction;
+
+            STORE(param, param);
+            STORE(variance, variance);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size, words);
+        CLOSE(param); CLOSE(variance);
     }
 }
 
@@ -189,8 +162,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -211,59 +182,52 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    _Alignas(64) real column_sum_row_var_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_row_var_terms;
+    EACH_TILE {
+        OPEN_REALS(row_var);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
-        real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_row_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real row_var = row_var_at[i];
-                row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
-                row_var_at_2[i] = row_var;
-                column_sum_row_var_terms[i] = row_var;
-                row_var_at[i] = row_var;
-            }
+        real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real row_var = LOAD(row_var);
+
+            row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
+
+            row_var_at[i] = row_var;
+            column_sum_row_var_terms[i] = row_var;
+            STORE_REAL(row_var, row_var);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
@@ -271,41 +235,39 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(col_var);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_col_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real col_var = col_var_at[i];
-                col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
-                real rsqrt_col_var = op_rsqrt(col_var);
-                rsqrt_col_var_at[i] = rsqrt_col_var;
-                col_var_at[i] = col_var;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real col_var = LOAD(col_var);
+
+            col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
+            real rsqrt_col_var = op_rsqrt(col_var);
+
+            rsqrt_col_var_at[i] = rsqrt_col_var;
+            STORE_REAL(col_var, col_var);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real floor = (real)frame->group[2];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_row_var = column_sum_row_var_at[i];
+
             real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+
             row_share_divisor_at[i] = row_share_divisor;
         }
     }
@@ -313,19 +275,20 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_share_divisor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_share_divisor_room;
+    EACH_TILE {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), LEVEL, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_var = row_var_at[i];
             real row_share_divisor = row_share_divisor_at[i];
+
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
             real rsqrt_row_share = op_rsqrt(row_share);
+
             rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
@@ -333,42 +296,35 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
-    _Alignas(64) real rsqrt_row_share_room[ROOM];
-    _Alignas(64) real rsqrt_col_var_room[ROOM];
+    Reals rsqrt_row_share_room;
+    Reals rsqrt_col_var_room;
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(param); OPEN(grad);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), LEVEL, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
-                real rsqrt_col_var = rsqrt_col_var_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = rsqrt_row_share * rsqrt_col_var;
-                real direction = grad * op_min(scale, one_over_floor);
-                sum_square_param += op_square(param);
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real rsqrt_row_share = OF_ROW(rsqrt_row_share_at);
+            real rsqrt_col_var = rsqrt_col_var_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -391,53 +347,40 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real rsqrt_row_share_room[ROOM];
-    _Alignas(64) real rsqrt_col_var_room[ROOM];
+    Reals rsqrt_row_share_room;
+    Reals rsqrt_col_var_room;
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), LEVEL, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
-                real rsqrt_col_var = rsqrt_col_var_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = rsqrt_row_share * rsqrt_col_var;
-                real direction = grad * op_min(scale, one_over_floor);
-                param = param * one_minus_lr_times_weight_decay;
-                param = param - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real rsqrt_row_share = OF_ROW(rsqrt_row_share_at);
+            real rsqrt_col_var = rsqrt_col_var_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay;
+            param = param - param_factor * direction;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -498,8 +441,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -520,59 +461,52 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals column_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real column_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : column_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-                if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : column_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            ADD_TO_ROW(column_sum_square_grad, column_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(column_sum_square_grad, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad));
     }
     finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    _Alignas(64) real column_sum_row_var_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    Reals column_sum_row_var_terms;
+    EACH_TILE {
+        OPEN_REALS(row_var);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
-        real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_row_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real row_var = row_var_at[i];
-                row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
-                row_var_at_2[i] = row_var;
-                column_sum_row_var_terms[i] = row_var;
-                row_var_at[i] = row_var;
-            }
+        real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real row_var = LOAD(row_var);
+
+            row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
+
+            row_var_at[i] = row_var;
+            column_sum_row_var_terms[i] = row_var;
+            STORE_REAL(row_var, row_var);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
@@ -580,41 +514,39 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(col_var);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_col_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real col_var = col_var_at[i];
-                col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
-                real rsqrt_col_var = op_rsqrt(col_var);
-                rsqrt_col_var_at[i] = rsqrt_col_var;
-                col_var_at[i] = col_var;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real col_var = LOAD(col_var);
+
+            col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
+            real rsqrt_col_var = op_rsqrt(col_var);
+
+            rsqrt_col_var_at[i] = rsqrt_col_var;
+            STORE_REAL(col_var, col_var);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real floor = (real)frame->group[2];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_row_var = column_sum_row_var_at[i];
+
             real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+
             row_share_divisor_at[i] = row_share_divisor;
         }
     }
@@ -622,19 +554,20 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real row_share_divisor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals row_share_divisor_room;
+    EACH_TILE {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), COLUMN, tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), LEVEL, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_var = row_var_at[i];
             real row_share_divisor = row_share_divisor_at[i];
+
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
             real rsqrt_row_share = op_rsqrt(row_share);
+
             rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
@@ -642,42 +575,35 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
-    _Alignas(64) real rsqrt_row_share_room[ROOM];
+    Reals rsqrt_row_share_room;
     spread_columns(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job);
-    _Alignas(64) real rsqrt_col_var_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
+    Reals rsqrt_col_var_room;
+    EACH_TILE {
+        OPEN(param); OPEN(grad);
         const real *rsqrt_row_share_at = columns_of(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job, tile);
-        const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), LEVEL, tile);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real rsqrt_row_share = rsqrt_row_share_at[i];
-                real rsqrt_col_var = rsqrt_col_var_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = rsqrt_row_share * rsqrt_col_var;
-                real direction = grad * op_min(scale, one_over_floor);
-                sum_square_param += op_square(param);
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_col_var = OF_ROW(rsqrt_col_var_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -700,53 +626,40 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real rsqrt_row_share_room[ROOM];
+    Reals rsqrt_row_share_room;
     spread_columns(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job);
-    _Alignas(64) real rsqrt_col_var_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    Reals rsqrt_col_var_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
         const real *rsqrt_row_share_at = columns_of(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job, tile);
-        const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real rsqrt_row_share = rsqrt_row_share_at[i];
-                real rsqrt_col_var = rsqrt_col_var_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = rsqrt_row_share * rsqrt_col_var;
-                real direction = grad * op_min(scale, one_over_floor);
-                param = param * one_minus_lr_times_weight_decay;
-                param = param - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+        const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_col_var = OF_ROW(rsqrt_col_var_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay;
+            param = param - param_factor * direction;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -807,8 +720,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -829,59 +740,52 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    _Alignas(64) real column_sum_row_var_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_row_var_terms;
+    EACH_TILE {
+        OPEN_REALS(row_var);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
-        real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_row_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real row_var = row_var_at[i];
-                row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
-                row_var_at_2[i] = row_var;
-                column_sum_row_var_terms[i] = row_var;
-                row_var_at[i] = row_var;
-            }
+        real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real row_var = LOAD(row_var);
+
+            row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
+
+            row_var_at[i] = row_var;
+            column_sum_row_var_terms[i] = row_var;
+            STORE_REAL(row_var, row_var);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
@@ -889,41 +793,39 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(col_var);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_col_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real col_var = col_var_at[i];
-                col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
-                real rsqrt_col_var = op_rsqrt(col_var);
-                rsqrt_col_var_at[i] = rsqrt_col_var;
-                col_var_at[i] = col_var;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real col_var = LOAD(col_var);
+
+            col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
+            real rsqrt_col_var = op_rsqrt(col_var);
+
+            rsqrt_col_var_at[i] = rsqrt_col_var;
+            STORE_REAL(col_var, col_var);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real floor = (real)frame->group[2];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_row_var = column_sum_row_var_at[i];
+
             real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+
             row_share_divisor_at[i] = row_share_divisor;
         }
     }
@@ -931,19 +833,20 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_share_divisor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_share_divisor_room;
+    EACH_TILE {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), LEVEL, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_var = row_var_at[i];
             real row_share_divisor = row_share_divisor_at[i];
+
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
             real rsqrt_row_share = op_rsqrt(row_share);
+
             rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
@@ -951,42 +854,35 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
-    _Alignas(64) real rsqrt_row_share_room[ROOM];
-    _Alignas(64) real rsqrt_col_var_room[ROOM];
+    Reals rsqrt_row_share_room;
+    Reals rsqrt_col_var_room;
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(param); OPEN(grad);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), LEVEL, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
-                real rsqrt_col_var = rsqrt_col_var_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = rsqrt_row_share * rsqrt_col_var;
-                real direction = grad * op_min(scale, one_over_floor);
-                sum_square_param += op_square(param);
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real rsqrt_row_share = OF_ROW(rsqrt_row_share_at);
+            real rsqrt_col_var = rsqrt_col_var_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1009,20 +905,16 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_row_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real column_sum_row_var_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
-        const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
-        real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_row_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_var = row_var_at[i];
-                row_var_at_2[i] = row_var;
-                column_sum_row_var_terms[i] = row_var;
-            }
+    BEGIN_JOB(ROW, SPREADING);
+    Reals column_sum_row_var_terms;
+    EACH_TILE {
+        OPEN_REALS(row_var);
+        real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
+        EACH_ELEMENT() {
+            real row_var = LOAD(row_var);
+
+            row_var_at[i] = row_var;
+            column_sum_row_var_terms[i] = row_var;
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
@@ -1030,15 +922,15 @@ static void each_row_3(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
-        const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
+    BEGIN_JOB(COLUMN, STREAMING);
+    EACH_TILE {
+        OPEN_REALS(col_var);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real col_var = col_var_at[i];
+        EACH_ELEMENT() {
+            real col_var = LOAD(col_var);
+
             real rsqrt_col_var = op_rsqrt(col_var);
+
             rsqrt_col_var_at[i] = rsqrt_col_var;
         }
     }
@@ -1046,16 +938,17 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
     const real floor = (real)frame->group[2];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_row_var = column_sum_row_var_at[i];
+
             real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+
             row_share_divisor_at[i] = row_share_divisor;
         }
     }
@@ -1063,19 +956,20 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_row_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_share_divisor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_share_divisor_room;
+    EACH_TILE {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), LEVEL, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_var = row_var_at[i];
             real row_share_divisor = row_share_divisor_at[i];
+
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
             real rsqrt_row_share = op_rsqrt(row_share);
+
             rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
@@ -1083,53 +977,40 @@ static void each_row_4(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real rsqrt_row_share_room[ROOM];
-    _Alignas(64) real rsqrt_col_var_room[ROOM];
+    Reals rsqrt_row_share_room;
+    Reals rsqrt_col_var_room;
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), LEVEL, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
-                real rsqrt_col_var = rsqrt_col_var_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = rsqrt_row_share * rsqrt_col_var;
-                real direction = grad * op_min(scale, one_over_floor);
-                param = param * one_minus_lr_times_weight_decay;
-                param = param - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real rsqrt_row_share = OF_ROW(rsqrt_row_share_at);
+            real rsqrt_col_var = rsqrt_col_var_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay;
+            param = param - param_factor * direction;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -1187,8 +1068,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -1209,26 +1088,23 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real rows = (real)whole_of(frame).rows;
     const real floor = (real)frame->group[2];
     const real one_over_floor = (real)frame->group[3];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
-        real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN_REALS(row_var); OPEN_REALS(col_var); OPEN(param);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real grad = LOAD(grad);
+            real row_var = LOAD(row_var);
+            real col_var = LOAD(col_var);
+            real param = LOAD(param);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1237,21 +1113,19 @@ static void each_element(const Frame *frame, int64_t job_number)
             }
             real row_sum_square_grad = op_square(grad);
             real column_sum_square_grad = op_square(grad);
-            real row_var = row_var_at[i];
             row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
             real column_sum_row_var = row_var;
-            real col_var = col_var_at[i];
             col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
             real row_share_divisor = op_max(column_sum_row_var / rows, floor);
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
-            real param = LOAD(FORMAT_param, param_at[i]);
             real scale = (real)1.0 / (op_sqrt(row_share) * op_sqrt(col_var));
             real direction = grad * op_min(scale, one_over_floor);
+
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
-            row_var_at[i] = row_var;
-            col_var_at[i] = col_var;
+            STORE_REAL(row_var, row_var);
+            STORE_REAL(col_var, col_var);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1274,39 +1148,27 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real rows = (real)whole_of(frame).rows;
     const real floor = (real)frame->group[2];
     const real unscale = (real)frame->group[0];
     const real one_over_floor = (real)frame->group[3];
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
-        const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
-            real row_var = row_var_at[i];
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(row_var); OPEN_REALS(col_var); OPEN(param);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real row_var = LOAD(row_var);
+            real col_var = LOAD(col_var);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
             real column_sum_row_var = row_var;
-            real col_var = col_var_at[i];
             real row_share_divisor = op_max(column_sum_row_var / rows, floor);
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1317,9 +1179,10 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             real direction = grad * op_min(scale, one_over_floor);
             param = param * one_minus_lr_times_weight_decay;
             param = param - param_factor * direction;
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 

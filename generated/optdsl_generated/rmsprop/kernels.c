@@ -16,12 +16,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_square_avg FORMAT_2
-#define FORMAT_momentum_buffer FORMAT_3
-#define FORMAT_grad_avg FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_square_avg) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_grad_avg))
 
 #include "tiles.h"
 
@@ -31,7 +25,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[1];
     const real alpha = (real)frame->group[2];
@@ -39,85 +33,60 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real momentum = (real)frame->group[5];
     const real lr = (real)frame->group[6];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_square_avg) square_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad_avg) grad_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_grad_avg) *grad_avg_at = open_tile(grad_avg_room, sizeof *grad_avg_room, frame, SLOT_grad_avg, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_square_avg = 0;
-            uint32_t first_momentum_buffer = 0;
-            uint32_t first_grad_avg = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real momentum_buffer = 0;
-                real grad_avg = 0;
-                real variance = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
-                if (FLAG_has_momentum) {
-                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                }
-                if (FLAG_centered) {
-                    grad_avg = LOAD_HALF(FORMAT_grad_avg, grad_avg_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    grad = grad + weight_decay * param;
-                }
-                square_avg = alpha * square_avg + one_minus_alpha * op_square(grad);
-                if (FLAG_centered) {
-                    grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
-                    /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
-                    variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
-                } else {
-                    variance = square_avg;
-                }
-                real denom = op_sqrt(variance) + eps;
-                if (FLAG_has_momentum) {
-                    momentum_buffer = momentum * momentum_buffer + grad / denom;
-                    param = param - lr * momentum_buffer;
-                } else {
-                    param = param - lr * grad / denom;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, NOISE(word, SLOT_square_avg));
-                if (FLAG_has_momentum) {
-                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
-                }
-                if (FLAG_centered) {
-                    STORE_HALF(FORMAT_grad_avg, grad_avg_at, first_grad_avg, grad_avg, NOISE(word, SLOT_grad_avg));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(square_avg); OPEN(momentum_buffer);
+        OPEN(grad_avg);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real momentum_buffer = 0;
+            real grad_avg = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real square_avg = LOAD(square_avg);
+            if (FLAG_has_momentum) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+            if (FLAG_centered) {
+                grad_avg = LOAD(grad_avg);
+            }
+
+            real variance = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                grad = grad + weight_decay * param;
+            }
+            square_avg = alpha * square_avg + one_minus_alpha * op_square(grad);
+            if (FLAG_centered) {
+                grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
+                /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
+                variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
+            } else {
+                variance = square_avg;
+            }
+            real denom = op_sqrt(variance) + eps;
+            if (FLAG_has_momentum) {
+                momentum_buffer = momentum * momentum_buffer + grad / denom;
+                param = param - lr * momentum_buffer;
+            } else {
+                param = param - lr * grad / denom;
+            }
+
+            STORE(param, param);
+            STORE(square_avg, square_avg);
+            if (FLAG_has_momentum) {
+                STORE(momentum_buffer, momentum_buffer);
+            }
+            if (FLAG_centered) {
+                STORE(grad_avg, grad_avg);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(grad_avg_room, sizeof *grad_avg_room, frame, SLOT_grad_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(square_avg); CLOSE(momentum_buffer); CLOSE(grad_avg);
     }
 }
 

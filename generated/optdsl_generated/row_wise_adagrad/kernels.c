@@ -16,10 +16,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_sum FORMAT_2
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_sum))
 
 #include "tiles.h"
 
@@ -29,50 +25,32 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[1];
     const real eps = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_sum) sum_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_sum) *sum_at = open_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_sum = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real sum = LOAD_HALF(FORMAT_sum, sum_at);
-                sum = sum + op_square(grad);
-                param = param - lr * grad / (op_sqrt(sum) + eps);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_sum, sum_at, first_sum, sum, NOISE(word, SLOT_sum));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(sum);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real sum = LOAD(sum);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            sum = sum + op_square(grad);
+            param = param - lr * grad / (op_sqrt(sum) + eps);
+
+            STORE(param, param);
+            STORE(sum, sum);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size, words);
+        CLOSE(param); CLOSE(sum);
     }
 }
 
@@ -99,8 +77,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -112,97 +88,77 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals row_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = (real)whole_of(frame).columns;
     const real eps = (real)frame->group[1];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(sum);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
         real *sqrt_sum_plus_eps_at = ARRAY(BUFFER_sqrt_sum_plus_eps) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_sum, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real sum = sum_at[i];
-                sum = sum + row_sum_square_grad / columns;
-                real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-                sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
-                sum_at[i] = sum;
-            }
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real sum = LOAD(sum);
+
+            sum = sum + row_sum_square_grad / columns;
+            real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
+
+            sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
+            STORE_REAL(sum, sum);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_sum_plus_eps_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                param = param - lr * grad / sqrt_sum_plus_eps;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+    Reals sqrt_sum_plus_eps_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
+        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_sum_plus_eps = OF_ROW(sqrt_sum_plus_eps_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            param = param - lr * grad / sqrt_sum_plus_eps;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -234,8 +190,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -247,28 +201,24 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT() {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
         }
     }
     finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
@@ -276,70 +226,54 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real columns = (real)whole_of(frame).columns;
     const real eps = (real)frame->group[1];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(sum);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
         real *sqrt_sum_plus_eps_at = ARRAY(BUFFER_sqrt_sum_plus_eps) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_sum, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real sum = sum_at[i];
-                sum = sum + row_sum_square_grad / columns;
-                real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-                sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
-                sum_at[i] = sum;
-            }
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real sum = LOAD(sum);
+
+            sum = sum + row_sum_square_grad / columns;
+            real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
+
+            sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
+            STORE_REAL(sum, sum);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_sum_plus_eps_room[ROOM];
+    Reals sqrt_sum_plus_eps_room;
     spread_columns(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
         const real *sqrt_sum_plus_eps_at = columns_of(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                param = param - lr * grad / sqrt_sum_plus_eps;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            param = param - lr * grad / sqrt_sum_plus_eps;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -371,8 +305,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -384,97 +316,77 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals row_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = (real)whole_of(frame).columns;
     const real eps = (real)frame->group[1];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(sum);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
         real *sqrt_sum_plus_eps_at = ARRAY(BUFFER_sqrt_sum_plus_eps) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_sum, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real sum = sum_at[i];
-                sum = sum + row_sum_square_grad / columns;
-                real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-                sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
-                sum_at[i] = sum;
-            }
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real sum = LOAD(sum);
+
+            sum = sum + row_sum_square_grad / columns;
+            real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
+
+            sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
+            STORE_REAL(sum, sum);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_sum_plus_eps_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                param = param - lr * grad / sqrt_sum_plus_eps;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+    Reals sqrt_sum_plus_eps_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
+        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_sum_plus_eps = OF_ROW(sqrt_sum_plus_eps_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            param = param - lr * grad / sqrt_sum_plus_eps;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -504,8 +416,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -517,29 +427,20 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real columns = (real)whole_of(frame).columns;
     const real eps = (real)frame->group[1];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(sum); OPEN(param);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            real sum = LOAD(sum);
+            real param = LOAD(param);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -547,15 +448,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             real row_sum_square_grad = op_square(grad);
-            real sum = sum_at[i];
             sum = sum + row_sum_square_grad / columns;
             real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-            real param = LOAD(FORMAT_param, param_at[i]);
             param = param - lr * grad / sqrt_sum_plus_eps;
-            sum_at[i] = sum;
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+
+            STORE_REAL(sum, sum);
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -583,8 +483,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -598,97 +496,77 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real neuron_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals neuron_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real neuron_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : neuron_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) neuron_sum_square_grad += op_square(grad); else neuron_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : neuron_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(neuron_sum_square_grad, neuron_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(neuron_sum_square_grad, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
     const real eps = (real)frame->group[1];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(sum);
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
         real *sqrt_sum_plus_eps_at = ARRAY(BUFFER_sqrt_sum_plus_eps) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_sum, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
-                real sum = sum_at[i];
-                sum = sum + neuron_sum_square_grad / numel_over_neurons;
-                real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-                sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
-                sum_at[i] = sum;
-            }
+        EACH_ELEMENT() {
+            real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
+            real sum = LOAD(sum);
+
+            sum = sum + neuron_sum_square_grad / numel_over_neurons;
+            real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
+
+            sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
+            STORE_REAL(sum, sum);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_sum_plus_eps_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                param = param - lr * grad / sqrt_sum_plus_eps;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+    Reals sqrt_sum_plus_eps_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
+        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_sum_plus_eps = OF_ROW(sqrt_sum_plus_eps_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            param = param - lr * grad / sqrt_sum_plus_eps;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -720,8 +598,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -735,28 +611,24 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real neuron_sum_square_grad_terms[ROOM];
+    Reals neuron_sum_square_grad_terms;
     start_columns(SUM, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real *neuron_sum_square_grad_at = columns_of(neuron_sum_square_grad_terms, band_of(ARRAY(BUFFER_neuron_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                neuron_sum_square_grad_at[i] = combined(SUM, neuron_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT() {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            neuron_sum_square_grad_at[i] = combined(SUM, neuron_sum_square_grad_at[i], op_square(grad));
         }
     }
     finish_columns(SUM, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad), job);
@@ -764,70 +636,54 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
     const real eps = (real)frame->group[1];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(sum);
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
         real *sqrt_sum_plus_eps_at = ARRAY(BUFFER_sqrt_sum_plus_eps) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_sum, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
-                real sum = sum_at[i];
-                sum = sum + neuron_sum_square_grad / numel_over_neurons;
-                real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-                sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
-                sum_at[i] = sum;
-            }
+        EACH_ELEMENT() {
+            real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
+            real sum = LOAD(sum);
+
+            sum = sum + neuron_sum_square_grad / numel_over_neurons;
+            real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
+
+            sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
+            STORE_REAL(sum, sum);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_sum_plus_eps_room[ROOM];
+    Reals sqrt_sum_plus_eps_room;
     spread_columns(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
         const real *sqrt_sum_plus_eps_at = columns_of(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                param = param - lr * grad / sqrt_sum_plus_eps;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            param = param - lr * grad / sqrt_sum_plus_eps;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -859,8 +715,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -874,97 +728,77 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real neuron_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals neuron_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real neuron_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : neuron_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) neuron_sum_square_grad += op_square(grad); else neuron_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : neuron_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(neuron_sum_square_grad, neuron_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(neuron_sum_square_grad, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
     const real eps = (real)frame->group[1];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(sum);
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
         real *sqrt_sum_plus_eps_at = ARRAY(BUFFER_sqrt_sum_plus_eps) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_sum, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
-                real sum = sum_at[i];
-                sum = sum + neuron_sum_square_grad / numel_over_neurons;
-                real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-                sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
-                sum_at[i] = sum;
-            }
+        EACH_ELEMENT() {
+            real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
+            real sum = LOAD(sum);
+
+            sum = sum + neuron_sum_square_grad / numel_over_neurons;
+            real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
+
+            sqrt_sum_plus_eps_at[i] = sqrt_sum_plus_eps;
+            STORE_REAL(sum, sum);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_sum_plus_eps_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_sum_plus_eps = sqrt_sum_plus_eps_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                param = param - lr * grad / sqrt_sum_plus_eps;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+    Reals sqrt_sum_plus_eps_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param);
+        const real *sqrt_sum_plus_eps_at = spread_rows(sqrt_sum_plus_eps_room, ARRAY(BUFFER_sqrt_sum_plus_eps), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_sum_plus_eps = OF_ROW(sqrt_sum_plus_eps_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            param = param - lr * grad / sqrt_sum_plus_eps;
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 
@@ -994,8 +828,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -1009,29 +841,20 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
     const real eps = (real)frame->group[1];
     const real lr = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        real *sum_at = SLOT_AT(real, SLOT_sum, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(sum); OPEN(param);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            real sum = LOAD(sum);
+            real param = LOAD(param);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1039,15 +862,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             real neuron_sum_square_grad = op_square(grad);
-            real sum = sum_at[i];
             sum = sum + neuron_sum_square_grad / numel_over_neurons;
             real sqrt_sum_plus_eps = op_sqrt(sum) + eps;
-            real param = LOAD(FORMAT_param, param_at[i]);
             param = param - lr * grad / sqrt_sum_plus_eps;
-            sum_at[i] = sum;
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+
+            STORE_REAL(sum, sum);
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 

@@ -17,11 +17,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_prev FORMAT_2
-#define FORMAT_step_size FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_prev) && PAIRS(FORMAT_step_size))
 
 #include "tiles.h"
 
@@ -34,7 +29,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const bool step_size_is_new = (bool)SCALARS(BUFFER_step_size_is_new)[0];
     const real initial_step_size = (real)frame->group[1];
@@ -42,62 +37,40 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real eta_plus = (real)frame->group[3];
     const real min_step_size = (real)frame->group[4];
     const real max_step_size = (real)frame->group[5];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_prev) prev_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_step_size) step_size_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_prev) *prev_at = open_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size);
-        STORED(FORMAT_step_size) *step_size_at = open_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_prev = 0;
-            uint32_t first_step_size = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real prev = LOAD_HALF(FORMAT_prev, prev_at);
-                real step_size = LOAD_HALF(FORMAT_step_size, step_size_at);
-                step_size = step_size_is_new ? initial_step_size : step_size;
-                /* The signs are multiplied, because the product of two small gradients can underflow to zero. */
-                real agreement = op_sign(grad) * op_sign(prev);
-                bool agreement_above_zero = agreement > (real)0.0;
-                bool agreement_below_zero = agreement < (real)0.0;
-                real factor = agreement_below_zero ? eta_minus : (real)1.0;
-                factor = agreement_above_zero ? eta_plus : factor;
-                step_size = op_min(op_max(factor * step_size, min_step_size), max_step_size);
-                agreement_below_zero = agreement < (real)0.0;
-                /* An element that has overshot rests for one update. */
-                prev = agreement_below_zero ? (real)0.0 : grad;
-                param = param - step_size * op_sign(prev);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_prev, prev_at, first_prev, prev, NOISE(word, SLOT_prev));
-                STORE_HALF(FORMAT_step_size, step_size_at, first_step_size, step_size, NOISE(word, SLOT_step_size));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(prev); OPEN(step_size);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real prev = LOAD(prev);
+            real step_size = LOAD(step_size);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            step_size = step_size_is_new ? initial_step_size : step_size;
+            /* The signs are multiplied, because the product of two small gradients can underflow to zero. */
+            real agreement = op_sign(grad) * op_sign(prev);
+            bool agreement_above_zero = agreement > (real)0.0;
+            bool agreement_below_zero = agreement < (real)0.0;
+            real factor = agreement_below_zero ? eta_minus : (real)1.0;
+            factor = agreement_above_zero ? eta_plus : factor;
+            step_size = op_min(op_max(factor * step_size, min_step_size), max_step_size);
+            agreement_below_zero = agreement < (real)0.0;
+            /* An element that has overshot rests for one update. */
+            prev = agreement_below_zero ? (real)0.0 : grad;
+            param = param - step_size * op_sign(prev);
+
+            STORE(param, param);
+            STORE(prev, prev);
+            STORE(step_size, step_size);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size, words);
-        close_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size, words);
+        CLOSE(param); CLOSE(prev); CLOSE(step_size);
     }
 }
 

@@ -17,11 +17,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_hessian FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_hessian))
 
 #include "tiles.h"
 
@@ -43,7 +38,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
@@ -52,57 +47,35 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real one_minus_beta1 = (real)frame->group[5];
     const real lr = (real)frame->group[6];
     const real rho_times_bs = (real)frame->group[7];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_hessian) hessian_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_hessian) *hessian_at = open_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_hessian = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real hessian = LOAD_HALF(FORMAT_hessian, hessian_at);
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real hessian_2 = beta2 * hessian + one_minus_beta2 * op_square(grad);
-                hessian = condition ? hessian_2 : hessian;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                param = param - lr * op_min(op_max(exp_avg / (rho_times_bs * hessian + (real)1e-15), (real)-1.0), (real)1.0);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_hessian, hessian_at, first_hessian, hessian, NOISE(word, SLOT_hessian));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(hessian); OPEN(exp_avg);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real hessian = LOAD(hessian);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real hessian_2 = beta2 * hessian + one_minus_beta2 * op_square(grad);
+            hessian = condition ? hessian_2 : hessian;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            param = param - lr * op_min(op_max(exp_avg / (rho_times_bs * hessian + (real)1e-15), (real)-1.0), (real)1.0);
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(hessian, hessian);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(hessian); CLOSE(exp_avg);
     }
 }
 

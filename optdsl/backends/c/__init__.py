@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from optdsl.backends.c.expressions import sleef_functions
 from optdsl.backends.c.loops import LoopPrinter, condition
-from optdsl.backends.c.pairs import PairPrinter, can_pair
-from optdsl.backends.c.sweeps import SweepPrinter, format_name
+from optdsl.backends.c.sweeps import SweepPrinter
+from optdsl.backends.c.words import RESERVED
 from optdsl.backends.names import Namespace
 from optdsl.backends.render import render
 from optdsl.backends.unit import Unit
@@ -42,8 +42,6 @@ class _Section:
     shape_axes: int
     passes: int
     advances_step: int
-    formats: dict[str, int]
-    has_pairs: bool
     calls: list[str]
     buffers: list[_Buffer]
     functions: list[_Function]
@@ -72,16 +70,10 @@ def _passes(phases: Sequence[Phase]) -> list[Sequence[Loop]]:
     return [loops for phase in phases for loops in ([phase.scalars], phase.loops) if loops]
 
 
-def _printer(unit: Unit, loop: Loop) -> type[LoopPrinter]:
-    if loop.level is Level.TENSOR:
-        return LoopPrinter
-    return PairPrinter if can_pair(unit, loop) else SweepPrinter
-
-
 def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[Loop]]) -> _Section:
     loops = [(pass_number, loop) for pass_number, each in enumerate(passes) for loop in each]
-    slot_names, buffer_names, function_names = Namespace(()), Namespace(()), Namespace(())
-    slots = {slot: f"SLOT_{slot_names.fresh(slot)}" for slot in unit.slots}
+    slot_names, buffer_names, function_names = Namespace(RESERVED), Namespace(()), Namespace(())
+    slots = {slot: slot_names.fresh(slot) for slot in unit.slots}
     buffers: dict[Var, _Buffer] = {}
     for index, (_, loop) in enumerate(loops):
         for writer in loop.body:
@@ -101,19 +93,17 @@ def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence
             pass_number=pass_number,
             level=loop.level.name,
             is_used=condition(unit, loop.runs_when),
-            body=_printer(unit, loop)(unit, loop, slots, names).print(),
+            body=(LoopPrinter if loop.level is Level.TENSOR else SweepPrinter)(unit, loop, slots, names).print(),
         )
         for pass_number, loop in loops
     ]
     return _Section(
         title=title,
         condition=chosen_when,
-        slots=list(slots.values()),
+        slots=[f"SLOT_{name}" for name in slots.values()],
         shape_axes=len(unit.shape_axes),
         passes=len(passes),
         advances_step=int(unit.advances),
-        formats={format_name(slots[slot]): at for at, slot in enumerate(slots) if unit.slots[slot] is Level.ELEMENT},
-        has_pairs=any(can_pair(unit, loop) for _, loop in loops),
         calls=sleef_functions(statement.value for statement in unit.variant.body),
         buffers=list(buffers.values()),
         functions=functions,

@@ -70,7 +70,7 @@ class LoopPrinter:
         raise AssertionError(f"a kernel can't compute {expr}")
 
     def load(self, slot: str) -> str:
-        return f"*SLOT_AT(double, {self.slots[slot]}, 0)"
+        return f"*SLOT_AT(double, SLOT_{self.slots[slot]}, 0)"
 
     def fetch_scalar(self, fetch: Fetch) -> str:
         var = fetch.var
@@ -98,8 +98,15 @@ class LoopPrinter:
     def body(self) -> list[str]:
         work = [each for each in self.statements if not flow.is_idle(each, self.names)]
         work = [each for each in work if not (isinstance(each, Fetch) and each.var.level.is_scalar)]
-        lines = list(self._blocks(flow.nest(work)))
-        return [*self._declared_first, *lines]
+        lines: list[str] = []
+        for paragraph in filter(None, self.paragraphs(work)):
+            printed = list(self._blocks(flow.nest(paragraph)))
+            lines += [*([""] if lines else []), *self._declared_first, *printed]
+            self._declared_first.clear()
+        return lines
+
+    def paragraphs(self, statements: Sequence[Statement]) -> list[Sequence[Statement]]:
+        return [statements]
 
     def print(self) -> list[str]:
         return [*self.scalar_fetches(), *self.body()]

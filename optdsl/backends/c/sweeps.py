@@ -1,20 +1,48 @@
-"""Prints a loop over elements, rows, columns or matrices: a flat vector loop inside a walk over a job's tiles."""
+"""Prints a loop over elements, rows, columns or matrices, in the frame that the runtime's sweeps.h defines."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 from optdsl.backends import flow
 from optdsl.backends.c.loops import LoopPrinter, condition
+from optdsl.backends.c.words import RESERVED
+from optdsl.backends.names import Namespace
 from optdsl.backends.unit import Unit
 from optdsl.common.interface import FIRST_NOISE
-from optdsl.ir import Given, Guard, Level, Store, Var
-from optdsl.schedule import Fetch, Keep, Loop, Reduction
+from optdsl.ir import Assign, Given, Guard, Level, Load, Store, Var
+from optdsl.schedule import Fetch, Keep, Loop, Reduction, Statement
+
+_WIDTH = 110
 
 
-def format_name(slot: str) -> str:
-    """The macro for the format of a slot, given the name of its number."""
-    return slot.replace("SLOT", "FORMAT", 1)
+def _is_read(statement: Statement) -> bool:
+    return isinstance(statement, Fetch) or (isinstance(statement, Assign) and isinstance(statement.value, Load))
+
+
+def _is_write(statement: Statement) -> bool:
+    return isinstance(statement, Keep | Reduction | Store)
+
+
+def _kind(unit: Unit, loop: Loop) -> str:
+    """The loop's `Kind` in sweeps.h."""
+    if any(not each.var.level.is_scalar for each in loop.body if isinstance(each, Fetch | Reduction)):
+        return "SPREADING"
+    has_only_elements = all(level is Level.ELEMENT or level.is_scalar for level in unit.slots.values())
+    has_buffers = any(isinstance(statement, Keep | Reduction) for statement in loop.body)
+    return "ELEMENTWISE" if loop.level is Level.ELEMENT and has_only_elements and not has_buffers else "STREAMING"
+
+
+def _side_by_side(statements: Sequence[str]) -> list[str]:
+    lines: list[str] = []
+    for statement in statements:
+        if lines and len(lines[-1]) + len(statement) < _WIDTH:
+            lines[-1] += f" {statement}"
+        else:
+            lines.append(statement)
+    return lines
 
 
 class SweepPrinter(LoopPrinter):
@@ -23,51 +51,47 @@ class SweepPrinter(LoopPrinter):
     number_type = "real"
 
     def __init__(self, unit: Unit, loop: Loop, slots: Mapping[str, str], buffers: Mapping[Var, str]) -> None:
-        super().__init__(unit, loop, slots, buffers)
+        reads_first = tuple(sorted(loop.body, key=lambda statement: not _is_read(statement)))
+        super().__init__(unit, replace(loop, body=reads_first), slots, buffers)
         self._before_job: list[str] = []
+        self._opening: list[str] = []
         self._before_tile: list[str] = []
         self._after_tile: list[str] = []
+        self._closing: list[str] = []
         self._after_job: list[str] = []
         self._sums: list[str] = []
-        self._prefetches: list[str] = []
-        self._slot_pointers: dict[str, str] = {}
+        self._opened: set[str] = set()
+        self._aliases = Namespace([*RESERVED, *slots.values()])
         self._words: dict[int, str] = {}
-        self._reads_index = False
-        self._rounds = any(self._format(store.slot) for store in loop.stores)
         self._fetches: dict[Var, Fetch] = {fetch.var: fetch for fetch in loop.fetches}
 
     def print(self) -> list[str]:
-        body = [*self._rounding_word(), *self.body()]
-        position = f"const int64_t position = position_of(frame, {self.loop.level.name}, tile);"
-        index = "const uint32_t first_index = index_tile(indices, frame, position, tile.size);"
+        body = [*self._noise(), *self.body()]
+        clauses = f"reduction(+ : {', '.join(self._sums)})" if self._sums else ""
         tile = [
-            *([position] if self._slot_pointers or self._reads_index else []),
-            *([index] if self._reads_index else []),
+            *_side_by_side(self._opening),
             *self._before_tile,
-            *self._over_tile(body),
+            f"EACH_ELEMENT({clauses}) {{",
+            *flow.indented(body),
+            "}",
             *self._after_tile,
+            *_side_by_side(self._closing),
         ]
         return [
-            f"const Job *job = (Job[]){{job_at(frame, {self.loop.level.name}, job_number)}};",
+            f"BEGIN_JOB({self.loop.level.name}, {_kind(self.unit, self.loop)});",
             *self.scalar_fetches(),
-            *(["_Alignas(64) uint32_t indices[STRIDED_ROOM];"] if self._reads_index else []),
             *self._before_job,
-            "for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {",
+            "EACH_TILE {",
             *flow.indented(tile),
             "}",
             *self._after_job,
         ]
 
-    def _over_tile(self, body: list[str]) -> list[str]:
-        pragma = "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else "")
-        pragma += " linear(keyed : GOLDEN)" * self._rounds
-        # A loop that only streams is fastest with the processor's own prefetcher.
-        shared = (each.var for each in self.loop.body if isinstance(each, Fetch | Reduction))
-        if not self._prefetches or all(var.level.is_scalar for var in shared):
-            return [pragma, "for (int i = 0; i < tile.size; i++) {", *flow.indented(body), "}"]
-        stretch = [*self._prefetches, pragma, "for (int i = from; i < to; i++) {", *flow.indented(body), "}"]
-        stretches = "for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {"
-        return [stretches, *flow.indented(stretch), "}"]
+    def paragraphs(self, statements: Sequence[Statement]) -> list[Sequence[Statement]]:
+        """The loads, the arithmetic, and what is written after it."""
+        start = len(list(takewhile(_is_read, statements)))
+        end = len(statements) - len(list(takewhile(_is_write, reversed(statements))))
+        return [statements[:start], statements[start:end], statements[end:]]
 
     def _is_along_rows(self, level: Level) -> bool:
         """Whether a value of `level` is one for each row of this loop. See `shape_at` in tiles.h."""
@@ -78,7 +102,7 @@ class SweepPrinter(LoopPrinter):
 
     def _room(self, name: str) -> str:
         room = self.namespace.fresh(name)
-        self._before_job.append(f"_Alignas(64) real {room}[ROOM];")
+        self._before_job.append(f"Reals {room};")
         return room
 
     def _pointer(self, name: str, kind: str, value: str) -> str:
@@ -86,47 +110,32 @@ class SweepPrinter(LoopPrinter):
         self._before_tile.append(f"{kind} *{pointer} = {value};")
         return pointer
 
-    def _format(self, slot: str) -> str | None:
-        """How a slot is stored, unless that is as `real`."""
-        return format_name(self.slots[slot]) if self.unit.slots[slot] is Level.ELEMENT else None
+    def _has_format(self, slot: str) -> bool:
+        """Whether a slot is stored in a format of its own, and not as `real`."""
+        return self.unit.slots[slot] is Level.ELEMENT
 
-    def _slot(self, slot: str) -> str:
-        if slot in self._slot_pointers:
-            return self._slot_pointers[slot]
-        is_stored, number = any(each.slot == slot and not each.only_if for each in self.loop.stores), self.slots[slot]
-        kind, address = "real", f"SLOT_AT(real, {number}, position)"
-        if stored := self._format(slot):
-            kind, room = f"STORED({stored})", self.namespace.fresh(f"{slot}_room")
-            arguments = f"{room}, sizeof *{room}, frame, {number}, position, tile.size"
-            address = f"open_tile({arguments})"
-            self._before_job.append(f"_Alignas(64) {kind} {room}[STRIDED_ROOM];")
-            self._after_tile += [f"close_tile({arguments}, words);"] if is_stored else []
-        self._slot_pointers[slot] = self._pointer(slot, kind if is_stored else f"const {kind}", address)
-        self._prefetches.append(f"prefetch(frame, {number}, sizeof({kind}), position + from);")
-        return self._slot_pointers[slot]
+    def _open(self, slot: str) -> str:
+        name = self.slots[slot]
+        if slot not in self._opened:
+            self._opened.add(slot)
+            self._opening.append(f"OPEN({name});" if self._has_format(slot) else f"OPEN_REALS({name});")
+            if self._has_format(slot) and any(each.slot == slot and not each.only_if for each in self.loop.stores):
+                self._closing.append(f"CLOSE({name});")
+        return name
 
     def _destination(self, store: Store) -> str:
-        """A store that is not needed goes to the stack, so the loop has no branch."""
         if store.only_if is None:
-            return self._slot(store.slot)
-        test, room = self.names[store.only_if], self.namespace.fresh(f"new_{store.slot}_room")
-        kind = f"STORED({self._format(store.slot)})"
-        arguments = f"{room}, sizeof *{room}, frame, {self.slots[store.slot]}, position, tile.size"
-        self._before_job.append(f"_Alignas(64) {kind} {room}[ROOM];")
-        self._after_tile.append(f"if ({test}) close_tile({arguments}, words);")
-        return self._pointer(f"new_{store.slot}", kind, f"{test} ? open_tile({arguments}) : {room}")
+            return self._open(store.slot)
+        test, alias = self.names[store.only_if], self._aliases.fresh(f"new_{store.slot}")
+        self._opening.append(f"OPEN_IF({test}, {alias}, {self.slots[store.slot]});")
+        self._closing.append(f"if ({test}) CLOSE({alias});")
+        return alias
 
     def load(self, slot: str) -> str:
         if source := self.unit.sources.get(slot):
             word = self._word(FIRST_NOISE + source.number) if source.kind == "uniform" else self._index()
             return f"from_{source.kind}({word})"
-        return self._load(stored, self._slot(slot)) if (stored := self._format(slot)) else f"{self._slot(slot)}[i]"
-
-    def _load(self, stored: str, pointer: str) -> str:
-        return f"LOAD({stored}, {pointer}[i])"
-
-    def _store(self, stored: str, pointer: str, value: str, noise: str) -> str:
-        return f"{pointer}[i] = STORE({stored}, {value}, {noise});"
+        return f"LOAD({self._open(slot)})"
 
     def fetch_array(self, var: Var) -> str:
         name, buffer, guard = self.names[var], f"ARRAY({self.buffers[var]})", self._fetches[var].guard
@@ -138,40 +147,31 @@ class SweepPrinter(LoopPrinter):
             return self._pointer(name, "const real", f"columns_of({room}, {buffer}, job, tile)") + "[i]"
         along_rows = self._is_along_rows(var.level)
         spread = (
-            f"spread_rows({room}, {buffer}, {self.loop.level.name}, tile)"
-            if along_rows
-            else f"spread_matrices({room}, {buffer}, job)"
+            f"spread_rows({room}, {buffer}, LEVEL, tile)" if along_rows else f"spread_matrices({room}, {buffer}, job)"
         )
         pointer = self.namespace.fresh(f"{name}_at")
         value = f"{condition(self.unit, [guard])} ? {spread} : NULL" if guard else spread
         (self._before_tile if along_rows else self._before_job).append(f"const real *{pointer} = {value};")
-        return f"{pointer}[WIDE ? 0 : i]" if var.level is Level.ROW else f"{pointer}[i]"
+        return f"OF_ROW({pointer})" if var.level is Level.ROW else f"{pointer}[i]"
 
     def effect(self, statement: Keep | Reduction | Store) -> str:
         match statement:
             case Keep(var):
                 kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
                 return f"{kept}[i] = {self.names[var]};"
-            case Store(slot, var) if stored := self._format(slot):
-                noise = f"NOISE(word, {self.slots[slot]})"
-                return self._store(stored, self._destination(statement), self.names[var], noise)
             case Store(slot, var):
-                return f"{self._slot(slot)}[i] = {self.names[var]};"
+                macro = "STORE" if self._has_format(slot) else "STORE_REAL"
+                return f"{macro}({self._destination(statement)}, {self.names[var]});"
             case Reduction():
                 return self._reduce(statement)
 
-    def _rounding_word(self) -> list[str]:
-        """It comes before any store, because a parameter may stand in for its gradient."""
-        if not self._rounds:
+    def _noise(self) -> list[str]:
+        if not any(self._has_format(store.slot) for store in self.loop.stores):
             return []
-        key, grad, self._reads_index = self._key(int(not self.unit.advances)), self.load("grad"), True
-        self._before_tile.append(f"uint32_t keyed = first_index * GOLDEN + {key};")
-        self._before_job.append("_Alignas(64) uint32_t words[WORDS_ROOM];")
-        return [
-            f"const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + {key} : keyed, {grad});",
-            "keyed += GOLDEN;",
-            "if (STOCHASTIC_CODES) words[i] = word;",
-        ]
+        self._open("grad")
+        self._index()
+        self._opening.append(f"OPEN_NOISE({self._key(int(not self.unit.advances))});")
+        return ["DRAW_NOISE;"]
 
     def _word(self, number: int) -> str:
         if number not in self._words:
@@ -184,8 +184,9 @@ class SweepPrinter(LoopPrinter):
         return key
 
     def _index(self) -> str:
-        self._reads_index = True
-        return "STRIDED ? indices[i] : first_index + i"
+        if "OPEN_INDICES;" not in self._opening:
+            self._opening.append("OPEN_INDICES;")
+        return "INDEX"
 
     def _reduce(self, reduction: Reduction) -> str:
         operator, buffer, term = reduction.operator.upper(), self.buffers[reduction.var], self.spell(reduction.operand)
@@ -211,8 +212,7 @@ class SweepPrinter(LoopPrinter):
         gather = f"{room}[i] = {term};"
         if reduction.var.level is Level.ROW and reduction.operator == "sum":
             total = self._sum(reduction)
-            finish = f"WIDE ? reduce_row(SUM, ARRAY({buffer}), {total}, job, tile) : {finish}"
-            gather = f"if (WIDE) {total} += {term}; else {gather}"
+            finish, gather = f"FINISH_ROWS({total}, {room}, ARRAY({buffer}));", f"ADD_TO_ROW({total}, {room}, {term});"
         self._after_tile.append(self._when(reduction.guard, finish))
         return gather
 

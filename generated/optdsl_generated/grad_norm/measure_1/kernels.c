@@ -18,8 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
@@ -29,19 +27,17 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real is_large_bound = (real)frame->group[1];
     const real own_sum_factor = (real)frame->group[2];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real own_sum = 0;
         real own_sum_2 = 0;
-        #pragma omp simd reduction(+ : own_sum, own_sum_2)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : own_sum, own_sum_2)) {
+            real grad = LOAD(grad);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -53,6 +49,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real own_sum_part = is_large ? (real)0.0 : grad;
             own_sum += op_square(own_sum_part);
             real own_sum_factor_2 = is_large ? grad : (real)0.0;
+
             own_sum_2 += op_square(own_sum_factor_2 * own_sum_factor);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_own_sum), job, own_sum);

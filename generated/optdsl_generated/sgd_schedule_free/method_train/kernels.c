@@ -17,10 +17,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_z FORMAT_2
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_z))
 
 #include "tiles.h"
 
@@ -37,46 +33,32 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const bool z_is_new = FLAG_has_z ? (bool)SCALARS(BUFFER_z_is_new)[0] : 0;
     const real one_minus_momentum = (real)frame->group[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real z = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                if (FLAG_has_z) {
-                    z = LOAD_HALF(FORMAT_z, z_at);
-                    z = z_is_new ? param : z;
-                } else {
-                    z = param;
-                }
-                if (FLAG_not_train_mode) {
-                    param = op_lerp(param, z, one_minus_momentum);
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(z);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real z = 0;
+            real param = LOAD(param);
+            if (FLAG_has_z) {
+                z = LOAD(z);
             }
+
+            if (FLAG_has_z) {
+                z = z_is_new ? param : z;
+            } else {
+                z = param;
+            }
+            if (FLAG_not_train_mode) {
+                param = op_lerp(param, z, one_minus_momentum);
+            }
+
+            STORE(param, param);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(param);
     }
 }
 

@@ -16,10 +16,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_hessian FORMAT_2
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_hessian))
 
 #include "tiles.h"
 
@@ -29,43 +25,29 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_hessian) hessian_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_hessian) *hessian_at = open_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_hessian = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real hessian = LOAD_HALF(FORMAT_hessian, hessian_at);
-                hessian = beta2 * hessian + one_minus_beta2 * op_square(grad);
-                STORE_HALF(FORMAT_hessian, hessian_at, first_hessian, hessian, NOISE(word, SLOT_hessian));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(hessian);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            real hessian = LOAD(hessian);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            hessian = beta2 * hessian + one_minus_beta2 * op_square(grad);
+
+            STORE(hessian, hessian);
         }
-        close_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size, words);
+        CLOSE(hessian);
     }
 }
 

@@ -18,7 +18,7 @@ from optdsl.runtime.model.grouping import grouped
 from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.view import level_shape
 
-_FORMATS = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
+_FORMATS = {torch.float32: "F32", torch.float64: "F64", torch.bfloat16: "BF16", torch.float16: "F16"}
 # The largest matrices that are reduced in blocks, without buffers. Several must fit in a tile.
 SMALL_MATRIX = 256
 # A tensor of small matrices that has this many elements repays a library for their exact size.
@@ -166,15 +166,18 @@ class Library:
 
 def macros_of(work: Work, specialization: Specialization) -> dict[str, object]:
     """The macros that specialise a rule's C source."""
-    slots, formats = work.slots, [slot.format for slot in work.slots.all[1:]]
+    slots = work.slots
+    formats = {
+        slot: _FORMATS[slot.format.dtype] if slot.format.is_cast else slot.format.kernel_name for slot in slots.all[1:]
+    }
     return {
         "VARIANT": work.rule.forms.index(work.variant),
         "PART": work.variant.parts.index(work.part),
         **{name.upper(): int(value) for name, value in specialization._asdict().items()},
-        # The loop sees a tile of any other format as float32.
-        **{f"FORMAT_{at}": _FORMATS[each.dtype] if each.is_cast else "f32" for at, each in enumerate(formats)},
+        "FORMATS": ",".join(map(str, formats.values())),
         "CODED": int(bool(slots.extras)),
-        "CODINGS": ",".join(str(each.kernel_name) for each in formats),
+        "HAS_BLOCKS": int(slots.block > 1),
+        "ALL_BF16": int(all(name == "BF16" for slot, name in formats.items() if slot.level == "element")),
         "MULTIPLIERS": ",".join(f"{multiplier_of(slot.number)}u" for slot in slots.all[1:]),
         "REAL_IS_DOUBLE": int(slots.work == torch.float64),
         "STOCHASTIC": int(work.rounds_stochastically(by_cast=True)),

@@ -1,17 +1,14 @@
 /* Number formats and rounding.
  *
- * The build defines each slot's FORMAT_ as f32, f64, bf16 or f16, and STOCHASTIC as 0 or 1.
+ * The build defines STOCHASTIC as 0 or 1.
  * Everything here is free of branches once inlined, so that the loops that use it vectorise. */
 
 #include "operators.h"
 
-typedef float Stored_f32;
-typedef double Stored_f64;
-typedef uint16_t Stored_bf16;
-typedef uint16_t Stored_f16;
+enum { INFINITE_BITS = 0x7f800000 };
 
-INLINE real from_f32(float stored) { return stored; }
-INLINE real from_f64(double stored) { return (real)stored; }
+INLINE bool is_finite(float value) { return (bits_of(value) & INFINITE_BITS) != INFINITE_BITS; }
+
 INLINE real from_bf16(uint16_t stored) { return float_of((uint32_t)stored << 16); }
 
 INLINE real from_f16(uint16_t stored)
@@ -23,9 +20,7 @@ INLINE real from_f16(uint16_t stored)
     return float_of((magnitude < 0x400 ? subnormal : normal) | (uint32_t)(stored & 0x8000) << 16);
 }
 
-/* Each to_ function rounds a value for storage. With STOCHASTIC, the 16-bit ones use the random top bits of `noise`. */
-INLINE float to_f32(real value, uint32_t noise) { return (void)noise, (float)value; }
-INLINE double to_f64(real value, uint32_t noise) { return (void)noise, value; }
+/* Each to_ function rounds a value for storage. With STOCHASTIC, it uses the random top bits of `noise`. */
 
 /* Rounds a value to bfloat16, which it leaves in the high half of the word. */
 INLINE uint32_t nudged_to_bf16(real value, uint32_t noise)
@@ -63,29 +58,6 @@ INLINE uint16_t to_f16(real value, uint32_t noise)
     const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
     return (uint16_t)((magnitude < 143 << 23 ? finite : beyond) | (bits >> 16 & 0x8000));
 }
-
-#define STORED(format) PASTE(Stored_, format)
-#define LOAD(format, stored) PASTE(from_, format)(stored)
-#define STORE(format, value, noise) PASTE(to_, format)(value, noise)
-
-/* With PAIRED every slot is bfloat16, and a loop may take two elements a turn. Each is half of one word, so a shift or a
- * mask widens it, where single elements would have to be shuffled across a vector. */
-typedef uint32_t Pair __attribute__((may_alias, aligned(2)));
-
-INLINE real load_half(const Pair *pair, int half) { return float_of(half ? *pair & 0xffff0000 : *pair << 16); }
-
-/* Rounds one half of a pair. Half 0 is only returned, and the call for half 1 takes it as `first` and stores both. */
-INLINE uint32_t store_half(Pair *pair, int half, uint32_t first, real value, uint32_t noise)
-{
-    const uint32_t bits = nudged_to_bf16(value, noise);
-    return half ? *pair = (bits & 0xffff0000) | first : bits >> 16;
-}
-
-#define PAIRS(format) (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && PASTE(PAIRS_, format))
-enum { PAIRS_f32, PAIRS_f64 = 0, PAIRS_f16 = 0, PAIRS_bf16 };
-#define LOAD_HALF(format, at) (PAIRED ? load_half((const Pair *)(at) + turn, half) : LOAD(format, (at)[turn]))
-#define STORE_HALF(format, at, first, value, noise) \
-    (PAIRED ? first = store_half((Pair *)(at) + turn, half, first, value, noise) : ((at)[turn] = STORE(format, value, noise), 0))
 
 /* The generator of random bits that optdsl/runtime/model/rounding.py defines. */
 #define GOLDEN 0x9e3779b9u

@@ -9,8 +9,6 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline, unused))
-#define PASTE_(a, b) a##b
-#define PASTE(a, b) PASTE_(a, b)
 
 INLINE uint32_t bits_of(float value) { return (union { float value; uint32_t bits; }){value}.bits; }
 INLINE float float_of(uint32_t bits) { return (union { uint32_t bits; float value; }){bits}.value; }

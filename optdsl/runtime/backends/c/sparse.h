@@ -6,7 +6,7 @@
  * A listing is one of a gradient's indices, with its values. A row's listings are summed in their order, so the
  * result does not depend on the number of threads. */
 
-typedef STORED(FORMAT_1) Gradient;
+typedef GRADIENT Gradient; /* float or double. */
 
 enum {
     FIELDS = SLOTS + SHAPE_AXES + CODED * SLOTS,

@@ -48,7 +48,8 @@ class _Library:
 
     def __init__(self, work: Work, is_wide: bool, lanes: list[int]) -> None:
         self._work, self._lanes = work, np.array(lanes)
-        macros = macros_of(work, Specialization(wide=is_wide)) | {"SPARSE": 1}
+        gradient = "double" if work.slots.grad.format.dtype == torch.float64 else "float"
+        macros = macros_of(work, Specialization(wide=is_wide)) | {"SPARSE": 1, "GRADIENT": gradient}
         self._wait = libraries.start(libraries.Recipe.of(work.rule.c_source, macros), rule=work.rule.name)
         self._entries, _ = table.entries_of(work, lanes, fields=len(work.slots.all) - 1)
         self._call = Call(parallel=toolchain.parallel_entry())

@@ -1,7 +1,7 @@
 /* Tensors that don't lie in the order in which a loop walks them. With STRIDED, a tile of such a tensor is copied to
  * a room on the stack and back, so the loop itself stays flat. Without it, all this compiles to nothing. */
 
-enum { PARAM_AXES, GRAD_AXES, INDEX_AXES, MOST_AXES = 64, STRIDED_ROOM = STRIDED || CODED || PAIRED ? TILE + 2 * LANES : 1 };
+enum { PARAM_AXES, GRAD_AXES, INDEX_AXES, MOST_AXES = 64 };
 
 /* A place in a walk: how far along each axis it is, and the offset that this comes to. */
 typedef struct {
@@ -40,16 +40,16 @@ INLINE const Axis *axes_of(const Frame *frame, int slot)
     return STRIDED && start && frame->entry->fields[slot] ? frame->axes + start : NULL;
 }
 
-/* Whether a tile must be copied to a room, because a loop over pairs takes one element too many of an odd tile. */
-INLINE bool needs_padding(const char *tensor, int count) { return PAIRED && count % 2 && tensor; }
+/* Whether a tile must be copied to a room, because it is odd, and the loop needs it `padded` to whole pairs. */
+INLINE bool needs_padding(const char *tensor, int count, bool padded) { return padded && count % 2 && tensor; }
 
 /* Whether runs lie side by side in memory, and are long enough to repay one call that copies them whole. */
 INLINE bool is_one_piece(const Axis *axes) { return axes->stride == 1 && axes->size >= 2 * LANES; }
 
 /* Returns a tile's values side by side: in the tensor if they lie so, or else in `room`. One value has `size` bytes. */
-INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
+INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count, bool padded)
 {
-    if (!axes && needs_padding(tensor, count))
+    if (!axes && needs_padding(tensor, count, padded))
         return memcpy(room, tensor + position * size, count * size);
     if (!axes)
         return (void *)((uintptr_t)tensor + position * size);
@@ -64,9 +64,9 @@ INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int
     return room;
 }
 
-INLINE void scatter(const void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
+INLINE void scatter(const void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count, bool padded)
 {
-    if (!axes && needs_padding(tensor, count))
+    if (!axes && needs_padding(tensor, count, padded))
         memcpy(tensor + position * size, room, count * size);
     if (!axes)
         return;

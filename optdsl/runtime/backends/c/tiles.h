@@ -14,16 +14,15 @@
  *   ROWS, COLUMNS   With BATCHED, the size of every matrix, or 0. Knowing it, the compiler unrolls the short loops.
  *   TRANSPOSED      Matrices lie column by column, and the loops are those with rows and columns exchanged.
  *   CODED           Some slot is stored as two tensors. See formats.h.
+ *   HAS_BLOCKS      Some slot is in blocks of 8-bit codes.
+ *   ALL_BF16        Every full-size slot is bfloat16.
  *   STRIDED         Something lies in another order than that of the loops. See strides.h.
  *   SPARSE          The gradients are sparse, and each of their rows is taken as a tensor. See sparse.h.
  *
- * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first, and PAIRED if it has a use for it. */
+ * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first. */
 
 #include "numbers.h"
 
-#ifndef PAIRED
-#define PAIRED 0
-#endif
 #ifndef SPARSE
 #define SPARSE 0
 #endif
@@ -31,11 +30,12 @@
 enum {
     TILE = 1024,
     LANES = 8,            /* Short runs are copied this many at a time, running past their end. */
-    ROOM = TILE + LANES,  /* The length of a tile's arrays, which allows for that. */
     JOB = 64 * TILE,      /* Elements that a thread takes at once. */
     BAND = 128,           /* Fewest rows in a job, which keeps column partials under 1% of a matrix. */
     STRIP = 4 * TILE,     /* Most columns in a job that has many rows. */
     CACHE_LINE = 64,      /* Bytes. */
+    /* The length of a tile's arrays, which allows for running past the end by the widest vector. */
+    ROOM = TILE + 2 * LANES,
 };
 
 /* A vector, or half of one, at any address. */
@@ -212,30 +212,11 @@ INLINE int64_t position_of(const Frame *frame, Level level, Tile tile)
 #define ARRAY(number) ((real *)frame->buffer[number])
 #define SCALARS(number) ((double *)frame->buffer[number])
 
-/* A loop takes a tile in stretches, and before each it asks for memory that it will need later. The processor's own
- * prefetcher stops at every page, and rests while values are spread and reduced. */
-#ifdef __AVX512F__
-enum { STRETCH = 256, AHEAD = 2048 /* bytes */ };
-#else
-enum { STRETCH = 128, AHEAD = 2048 };
-#endif
-
-INLINE int end_of_stretch(Tile tile, int from) { return (int)smaller(from + STRETCH, tile.size); }
-
-INLINE void prefetch(const Frame *frame, int slot, size_t size, int64_t position)
-{
-    if (STRIDED || CODED || SPARSE || !frame->entry->fields[slot])
-        return;
-    const char *ahead = SLOT_AT(char, slot, position * size + AHEAD);
-#pragma GCC unroll 16
-    for (size_t line = 0; line < STRETCH * size; line += CACHE_LINE)
-        __builtin_prefetch(ahead + line);
-}
-
 #include "strides.h"
 #include "formats.h"
 #include "spreading.h"
 #include "reducing.h"
+#include "sweeps.h"
 
 /* What the generated file tells the driver. */
 

@@ -1,0 +1,154 @@
+/* Blocks of 8-bit codes, as optdsl/runtime/formats/blocks/codes.py defines them.
+ *
+ * Every value passes through whole vectors. A block that ends inside one runs on into the next block, which then writes
+ * over the excess. Where that would pass the end of a tile, the codes go through the stack. */
+
+#include "vectors.h"
+
+enum { BLOCK = 64, NOT_FINITE = -128 };
+
+#define EACH_VECTOR(size) _Pragma("GCC unroll 8") for (int i = 0; i < (size); i += VECTOR)
+#define FLOATS_AT(values) (*(Floats *)((values) + i))
+
+/* What codes are rounded with. */
+typedef struct {
+    const uint32_t *words;
+    uint32_t multiplier;
+} CodeNoise;
+
+INLINE CodeNoise noise_from(CodeNoise noise, int start) { return (CodeNoise){noise.words + STOCHASTIC_CODES * start, noise.multiplier}; }
+
+INLINE Floats signed_values(Ints code, Floats root, Floats size)
+{
+    return (Floats)((Ints)(root * root * (root * magnitudes(root)) * size) | (code == NOT_FINITE)); /* All ones are a NaN. */
+}
+
+INLINE float factor_of(float scale)
+{
+    return scale == 0 ? 0 : (signbit(scale) ? 127.0f * 4096 : 255.0f * 4096) / sqrtf(sqrtf(fabsf(scale)));
+}
+
+/* The codes of values, without their signs, given the square roots of their magnitudes. */
+INLINE Ints unsigned_codes(Floats root, Floats factor, CodeNoise noise)
+{
+    /* Adding 2^23 has the processor round to a whole number, which it leaves in the low bits. */
+    const Words fine = (Words)(roots(root) * factor + 0x1p23f) - bits_of(0x1p23f);
+    return (Ints)((STOCHASTIC_CODES ? fine + (*(const Words *)noise.words * noise.multiplier >> 20) : fine + 2048) >> 12);
+}
+
+INLINE Ints with_signs(Ints code, Floats value) { return (code ^ (value < 0)) - (value < 0); }
+INLINE Ints kept_above_zero(Ints code, Ints is_positive) { return higher(code, is_positive & 1); }
+
+INLINE void decode_block(float *restrict values, const uint8_t *restrict codes, float scale, int size)
+{
+    if (signbit(scale))
+        EACH_VECTOR(size) {
+            const Ints code = load_bytes(codes + i, true);
+            FLOATS_AT(values) = signed_values(code, floats_of(code) * (float)(1.0 / 127), filled(-scale));
+        }
+    else
+        EACH_VECTOR(size) {
+            const Floats root = floats_of(load_bytes(codes + i, false)) * (float)(1.0 / 255);
+            FLOATS_AT(values) = root * root * (root * root) * scale;
+        }
+}
+
+/* Returns a block's largest magnitude, negated if a value is below zero. It also takes the first of each value's two
+ * roots, so that the divider works through both passes. */
+INLINE float measure_block(float *restrict first_roots, const float *restrict values, int size)
+{
+    Ints peak = {0}, negative = {0};
+    EACH_VECTOR(size) {
+        const Floats value = (Floats)((Ints)FLOATS_AT(values) & first_lanes(size - i));
+        peak = higher(peak, (Ints)magnitudes(value)), negative |= value < 0;
+        FLOATS_AT(first_roots) = roots(magnitudes(value));
+    }
+    return float_of((uint32_t)highest(peak) | (uint32_t)any(negative) << 31);
+}
+
+INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, const float *restrict first_roots, float factor,
+                         CodeNoise noise, bool has_negative, int size)
+{
+    if (has_negative)
+        EACH_VECTOR(size) {
+            const Ints code = unsigned_codes(FLOATS_AT(first_roots), filled(factor), noise_from(noise, i));
+            store_bytes(codes + i, with_signs(code, FLOATS_AT(values)));
+        }
+    else
+        EACH_VECTOR(size) {
+            const Ints code = unsigned_codes(FLOATS_AT(first_roots), filled(factor), noise_from(noise, i));
+            store_bytes(codes + i, kept_above_zero(code, FLOATS_AT(values) > 0));
+        }
+}
+
+/* A short block's scale is rounded up to a power of 4, of which the highest byte is stored. */
+INLINE uint8_t packed(float peak) { return (uint8_t)((bits_of(peak) + 0x7fffff) >> 24); }
+
+INLINE float unpacked(uint32_t stored)
+{
+    const int32_t size = (int32_t)((stored & 127) << 24 | 0x800000);
+    return float_of((uint32_t)(size < INFINITE_BITS ? size : INFINITE_BITS - 1) | stored >> 7 << 31);
+}
+
+/* Encodes a block that holds an infinity or a NaN, and returns its scale. It writes nothing past the block. */
+static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, CodeNoise noise, int size,
+                                                             bool is_short)
+{
+    float finite[BLOCK] = {0}, first_roots[BLOCK];
+    uint8_t finite_codes[BLOCK];
+    for (int i = 0; i < size; i++)
+        finite[i] = isfinite(values[i]) ? values[i] : 0;
+    const float peak = measure_block(first_roots, finite, size), scale = -fabsf(is_short ? unpacked(packed(peak)) : peak);
+    encode_block(finite_codes, finite, first_roots, factor_of(scale), noise, signbit(peak), size);
+    for (int i = 0; i < size; i++)
+        codes[i] = isfinite(values[i]) ? finite_codes[i] : (uint8_t)NOT_FINITE;
+    return scale;
+}
+
+/* Sets `done`, `size` and `block` for each block of a tile. Each row starts one. */
+#define EACH_BLOCK(position, count)                                                                        \
+    for (int64_t columns = frame->shape.columns, column = (position) % columns, done = 0, size, block = 0; \
+         size = smaller(BLOCK, columns - column), done < (count);                                          \
+         done += size, block++, column = column + size < columns ? column + size : 0)
+
+/* Calls a function whose last argument is a block's size. For a full block that is a constant, which unrolls its loops. */
+#define BY_SIZE(function, ...) (size == BLOCK ? function(__VA_ARGS__, BLOCK) : function(__VA_ARGS__, (int)size))
+
+INLINE float *scales_at(const Frame *frame, int slot, int64_t position)
+{
+    const int64_t columns = frame->shape.columns;
+    return EXTRA_AT(float, slot, position / columns * pieces(columns, BLOCK) + position % columns / BLOCK);
+}
+
+static __attribute__((unused)) void decode_blocks(float *values, const Frame *frame, int slot, int64_t position, int count)
+{
+    uint8_t room[ROOM];
+    const uint8_t *stored = SLOT_AT(uint8_t, slot, position);
+    const uint8_t *codes = frame->shape.columns % VECTOR ? memcpy(room, stored, count) : stored;
+    const float *scales = scales_at(frame, slot, position);
+    EACH_BLOCK(position, count)
+        BY_SIZE(decode_block, values + done, codes + done, scales[block]);
+}
+
+static __attribute__((unused)) void encode_blocks(const float *values, CodeNoise noise, const Frame *frame, int slot,
+                                                  int64_t position, int count)
+{
+    _Alignas(CACHE_LINE) float first_roots[ROOM], factors[TILE];
+    uint8_t room[ROOM], *stored = SLOT_AT(uint8_t, slot, position), *codes = frame->shape.columns % VECTOR ? room : stored;
+    float *scales = scales_at(frame, slot, position);
+    int blocks = 0;
+    EACH_BLOCK(position, count)
+        scales[blocks++] = BY_SIZE(measure_block, first_roots + done, values + done);
+#pragma omp simd
+    for (int block = 0; block < blocks; block++)
+        factors[block] = factor_of(scales[block]);
+    EACH_BLOCK(position, count) {
+        const CodeNoise own = noise_from(noise, (int)done);
+        if (isfinite(scales[block]))
+            BY_SIZE(encode_block, codes + done, values + done, first_roots + done, factors[block], own, signbit(scales[block]));
+        else
+            scales[block] = encode_not_finite(codes + done, values + done, own, (int)size, false);
+    }
+    if (codes != stored)
+        memcpy(stored, codes, count);
+}

@@ -1,0 +1,117 @@
+/* The frame of a generated loop over an array, which keeps loads, stores and rounding out of the rule's arithmetic:
+ *
+ *     BEGIN_JOB(ELEMENT, ELEMENTWISE);
+ *     EACH_TILE {
+ *         OPEN(grad); OPEN(param);
+ *         EACH_ELEMENT() {
+ *             DRAW_NOISE;
+ *             STORE(param, LOAD(param) - lr * LOAD(grad));
+ *         }
+ *         CLOSE(param);
+ *     }
+ *
+ * They are macros because a compiler vectorises a loop only if all of it is in one function. */
+
+typedef enum {
+    ELEMENTWISE, /* Its only arrays are full-size slots, so an element past the end of a tile leaves no trace. */
+    STREAMING,   /* It may also use other arrays of its own length, and reduce them to a scalar. */
+    SPREADING,   /* It shares values along rows or columns, or reduces to them. */
+} Kind;
+
+typedef real Reals[ROOM] __attribute__((aligned(CACHE_LINE)));
+
+/* A loop takes a tile in stretches, and before each it asks for memory that it will need later. The processor's own
+ * prefetcher stops at every page, and rests while values are spread, reduced and coded. */
+#ifndef STRETCH
+#ifdef __AVX512F__
+#define STRETCH 256
+#else
+#define STRETCH 128
+#endif
+#endif
+#ifndef AHEAD
+#define AHEAD 512
+#endif
+#ifndef ALWAYS
+#define ALWAYS (CODED || ALL_BF16)
+#endif
+
+INLINE bool prefetches(Kind kind) { return !STRIDED && !SPARSE && (kind == SPREADING || ALWAYS); }
+
+/* Starts the stretch at `from`, and returns its end. */
+INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int64_t position, int from, int size)
+{
+    if (!prefetches(kind))
+        return size;
+#pragma GCC unroll 32
+    for (int slot = 0; slot < SLOTS; slot++)
+        if (is_open[slot])
+            prefetch_slot(frame, slot, position + from + AHEAD, STRETCH);
+    return (int)smaller(from + STRETCH, size);
+}
+
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+#define POSITION position_of(frame, LEVEL, tile)
+
+#define BEGIN_JOB(level, kind)                                                                                    \
+    const Level LEVEL = level;                                                                                    \
+    const Kind KIND = kind;                                                                                       \
+    enum { PAIRED = kind == ELEMENTWISE && ALL_BF16 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ };               \
+    const Job *job = (Job[]){job_at(frame, LEVEL, job_number)};                                                   \
+    _Alignas(CACHE_LINE) uint32_t indices[STRIDED ? ROOM : 1], words[STOCHASTIC_CODES ? ROOM : 1];                \
+    uint32_t keyed = 0;                                                                                           \
+    bool is_open[SLOTS] = {0}
+
+#define EACH_TILE for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile))
+
+/* Sets `i` to each place in the tile. The arguments are more clauses for `omp simd`. */
+#define EACH_ELEMENT(...)                                                                                         \
+    for (int from = 0, to; from < tile.size && (to = start_stretch(frame, KIND, is_open, POSITION, from, tile.size)); from = to) \
+        PRAGMA(omp simd linear(keyed : GOLDEN << PAIRED) __VA_ARGS__)                                             \
+        for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++)                                   \
+            PRAGMA(GCC unroll 2)                                                                                  \
+            for (int half = 0, i = turn << PAIRED; half <= PAIRED; half++, i++, keyed += GOLDEN)
+
+/* Slots. */
+
+#define DECLARE_OPENED(name, opened) const Opened AT_##name = opened; uint32_t FIRST_##name = 0
+#define OPENED(name) open_tile(&ROOM_##name, frame, SLOT_##name, POSITION, tile.size, PAIRED)
+
+#define OPEN(name) Room ROOM_##name; DECLARE_OPENED(name, OPENED(name)); is_open[SLOT_##name] = true
+#define CLOSE(name) close_tile(AT_##name, frame, SLOT_##name, POSITION, tile.size, PAIRED, words)
+
+/* Opens a slot of row, column or matrix values. Those lie in order, as `real`, and need no closing. */
+#define OPEN_REALS(name) \
+    DECLARE_OPENED(name, ((Opened){REALS, SLOT_AT(real, SLOT_##name, POSITION)})); is_open[SLOT_##name] = true
+
+/* Opens a slot under another name, for stores that count only if `test` holds. If not they go to the stack, so the
+ * loop has no branch. */
+#define OPEN_IF(test, name, slot)           \
+    enum { SLOT_##name = SLOT_##slot };     \
+    Room ROOM_##name;                       \
+    DECLARE_OPENED(name, (test) ? OPENED(name) : in_room(&ROOM_##name, SLOT_##name))
+
+#define LOAD(name) (PAIRED ? load_half(AT_##name, turn, half) : load_element(AT_##name, i))
+#define STORE_REAL(name, value) store_element(AT_##name, i, value, 0)
+#define STORE(name, value)                                                                                        \
+    (PAIRED ? (void)(FIRST_##name = store_half(AT_##name, turn, half, FIRST_##name, value, NOISE(word, SLOT_##name))) \
+            : store_element(AT_##name, i, value, NOISE(word, SLOT_##name)))
+
+/* Indices and random bits. */
+
+#define OPEN_INDICES const uint32_t first_index = index_tile(indices, frame, POSITION, tile.size)
+#define INDEX (STRIDED ? indices[i] : first_index + i)
+
+#define OPEN_NOISE(key) const uint32_t rounding_key = key; keyed = first_index * GOLDEN + rounding_key
+
+/* It comes before any store, because a parameter may stand in for its gradient. */
+#define DRAW_NOISE                                                                                         \
+    const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + rounding_key : keyed, LOAD(grad)); \
+    if (STOCHASTIC_CODES) words[i] = word
+
+/* Row and column values. */
+
+#define OF_ROW(values) values[WIDE ? 0 : i]
+#define ADD_TO_ROW(total, terms, term) (WIDE ? (total += (term)) : (terms[i] = (term)))
+#define FINISH_ROWS(total, terms, partials) \
+    (WIDE ? reduce_row(SUM, partials, total, job, tile) : reduce_rows(SUM, partials, terms, job, tile))
