@@ -18,11 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -40,7 +35,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_adamw_beta1 = (real)frame->group[2];
@@ -49,57 +44,35 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real denom_divisor = (real)SCALARS(BUFFER_denom_divisor)[0];
     const real eps = (real)frame->group[5];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                real denom = op_sqrt(exp_avg_sq) / denom_divisor + eps;
-                param = param - param_factor * exp_avg / denom;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+            exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+            real denom = op_sqrt(exp_avg_sq) / denom_divisor + eps;
+            param = param - param_factor * exp_avg / denom;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -125,18 +98,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2))
 
 #include "tiles.h"
 
@@ -146,76 +107,51 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_beta1 = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_v = 0;
-            uint32_t first_param = 0;
-            uint32_t first_x_part = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real m = 0;
-                real v = 0;
-                real x_part = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD_HALF(FORMAT_m, m_at);
-                    v = LOAD_HALF(FORMAT_v, v_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    if (FLAG_signed) {
-                        x_part = op_sign(m);
-                    } else {
-                        x_part = m;
-                    }
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_v, v, NOISE(word, SLOT_input_1));
-                    STORE_HALF(FORMAT_input_2, input_2__at, first_param, param, NOISE(word, SLOT_input_2));
-                    STORE_HALF(FORMAT_input_3, input_3__at, first_x_part, x_part, NOISE(word, SLOT_input_3));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(v); OPEN(input_1); OPEN(input_2);
+        OPEN(input_3);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real m = 0;
+            real v = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+                v = LOAD(v);
+            }
+
+            real x_part = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                if (FLAG_signed) {
+                    x_part = op_sign(m);
+                } else {
+                    x_part = m;
                 }
             }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, v);
+                STORE(input_2, param);
+                STORE(input_3, x_part);
+            }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
-        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2); CLOSE(input_3);
     }
 }
 
@@ -241,18 +177,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2))
 
 #include "tiles.h"
 
@@ -275,7 +199,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_beta1 = (real)frame->group[2];
@@ -285,90 +209,59 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real eps = (real)frame->group[10];
     const real param_factor = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_m = 0;
-            uint32_t first_v = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real m = 0;
-                real v = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD_HALF(FORMAT_m, m_at);
-                    v = LOAD_HALF(FORMAT_v, v_at);
-                } else {
-                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    v = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    param = LOAD_HALF(FORMAT_output_2, output_2__at);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps;
-                    param = param - param_factor * exp_avg / denom;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    STORE_HALF(FORMAT_m, m_at, first_m, m, NOISE(word, SLOT_m));
-                    STORE_HALF(FORMAT_v, v_at, first_v, v, NOISE(word, SLOT_v));
-                } else {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(v); OPEN(output_1); OPEN(output_2);
+        OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real m = 0;
+            real v = 0;
+            real param_2 = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+                v = LOAD(v);
+                v = LOAD(output_1);
+                param_2 = LOAD(output_2);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                param = param_2;
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + eps;
+                param = param - param_factor * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(m, m);
+                STORE(v, v);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(m); CLOSE(v); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -394,15 +287,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -412,53 +296,41 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[2];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_x_part = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real m = 0;
-                real x_part = 0;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD_HALF(FORMAT_m, m_at);
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    if (FLAG_signed) {
-                        x_part = op_sign(m);
-                    } else {
-                        x_part = m;
-                    }
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_x_part, x_part, NOISE(word, SLOT_input_1));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(m); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real m = 0;
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+            }
+
+            real x_part = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                if (FLAG_signed) {
+                    x_part = op_sign(m);
+                } else {
+                    x_part = m;
                 }
             }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, x_part);
+            }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -489,14 +361,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -536,50 +400,49 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real one_minus_beta2 = (real)frame->group[3];
     const real one_minus_beta2_to_step = FLAG_is_muon ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
     const real eps = (real)frame->group[5];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_even_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    Reals row_sum_square_even_terms;
+    EACH_TILE {
+        OPEN(v); OPEN(output_1);
         real row_sum_square_even = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_even)
-            for (int i = from; i < to; i++) {
-                real v = 0;
-                real direction = 0;
-                real even = 0;
-                if (FLAG_is_muon) {
-                    v = LOAD(FORMAT_v, v_at[i]);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_even)) {
+            real v = 0;
+            real direction = 0;
+            if (FLAG_is_muon) {
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            }
+
+            real even = 0;
+            if (FLAG_is_muon) {
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+            }
+
+            if (FLAG_is_muon) {
+                ADD_TO_ROW(row_sum_square_even, row_sum_square_even_terms, op_square(even));
             }
         }
-        if (FLAG_is_muon) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+        if (FLAG_is_muon) FINISH_ROWS(row_sum_square_even, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real param_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals param_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_even = 0;
             if (FLAG_is_muon) {
                 row_sum_square_even = row_sum_square_even_at[i];
+            }
+
+            if (FLAG_is_muon) {
                 param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
             }
         }
@@ -589,18 +452,23 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real eps = (real)frame->group[5];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
         real *param_divisor_at = ARRAY(BUFFER_param_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real param_column_sum = 0;
-            real param_divisor = 0;
             if (FLAG_is_muon) {
                 param_column_sum = param_column_sum_at[i];
+            }
+
+            real param_divisor = 0;
+            if (FLAG_is_muon) {
                 param_divisor = op_sqrt(param_column_sum) + eps;
+            }
+
+            if (FLAG_is_muon) {
                 param_divisor_at[i] = param_divisor;
             }
         }
@@ -609,7 +477,7 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_beta1 = (real)frame->group[2];
@@ -623,98 +491,67 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real eps_2 = (real)frame->group[12];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real param_divisor_room[ROOM];
+    Reals param_divisor_room;
     const real *param_divisor_at = FLAG_is_muon ? spread_matrices(param_divisor_room, ARRAY(BUFFER_param_divisor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
-            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param_divisor = 0;
-                real m = 0;
-                real v = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real direction = 0;
-                real even = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    param_divisor = param_divisor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD(FORMAT_m, m_at[i]);
-                    v = LOAD(FORMAT_v, v_at[i]);
-                } else {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    param = param - param_factor * (even / param_divisor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
-                    v_at[i] = STORE(FORMAT_v, v, NOISE(word, SLOT_v));
-                } else {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(v); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param_divisor = 0;
+            real m = 0;
+            real v = 0;
+            real direction = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                param_divisor = param_divisor_at[i];
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                param = param - param_factor * (even / param_divisor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(m, m);
+                STORE(v, v);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(m); CLOSE(v); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -755,14 +592,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -802,34 +631,31 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real one_minus_beta2 = (real)frame->group[3];
     const real one_minus_beta2_to_step = FLAG_is_muon ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
     const real eps = (real)frame->group[5];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    Reals row_sum_square_even_terms;
     if (FLAG_is_muon) start_columns(SUM, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    EACH_TILE {
+        OPEN(v); OPEN(output_1);
         real *row_sum_square_even_at = columns_of(row_sum_square_even_terms, band_of(ARRAY(BUFFER_row_sum_square_even), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real v = 0;
-                real direction = 0;
-                real even = 0;
-                if (FLAG_is_muon) {
-                    v = LOAD(FORMAT_v, v_at[i]);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
-                }
+        EACH_ELEMENT() {
+            real v = 0;
+            real direction = 0;
+            if (FLAG_is_muon) {
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            }
+
+            real even = 0;
+            if (FLAG_is_muon) {
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+            }
+
+            if (FLAG_is_muon) {
+                row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
             }
         }
     }
@@ -838,15 +664,17 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real param_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals param_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_even = 0;
             if (FLAG_is_muon) {
                 row_sum_square_even = row_sum_square_even_at[i];
+            }
+
+            if (FLAG_is_muon) {
                 param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
             }
         }
@@ -856,18 +684,23 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real eps = (real)frame->group[5];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
         real *param_divisor_at = ARRAY(BUFFER_param_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real param_column_sum = 0;
-            real param_divisor = 0;
             if (FLAG_is_muon) {
                 param_column_sum = param_column_sum_at[i];
+            }
+
+            real param_divisor = 0;
+            if (FLAG_is_muon) {
                 param_divisor = op_sqrt(param_column_sum) + eps;
+            }
+
+            if (FLAG_is_muon) {
                 param_divisor_at[i] = param_divisor;
             }
         }
@@ -876,7 +709,7 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_beta1 = (real)frame->group[2];
@@ -890,98 +723,67 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real eps_2 = (real)frame->group[12];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real param_divisor_room[ROOM];
+    Reals param_divisor_room;
     const real *param_divisor_at = FLAG_is_muon ? spread_matrices(param_divisor_room, ARRAY(BUFFER_param_divisor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
-            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param_divisor = 0;
-                real m = 0;
-                real v = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real direction = 0;
-                real even = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    param_divisor = param_divisor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD(FORMAT_m, m_at[i]);
-                    v = LOAD(FORMAT_v, v_at[i]);
-                } else {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    param = param - param_factor * (even / param_divisor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
-                    v_at[i] = STORE(FORMAT_v, v, NOISE(word, SLOT_v));
-                } else {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(v); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param_divisor = 0;
+            real m = 0;
+            real v = 0;
+            real direction = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                param_divisor = param_divisor_at[i];
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                param = param - param_factor * (even / param_divisor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(m, m);
+                STORE(v, v);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(m); CLOSE(v); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1022,14 +824,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -1069,50 +863,49 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real one_minus_beta2 = (real)frame->group[3];
     const real one_minus_beta2_to_step = FLAG_is_muon ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
     const real eps = (real)frame->group[5];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_even_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    Reals row_sum_square_even_terms;
+    EACH_TILE {
+        OPEN(v); OPEN(output_1);
         real row_sum_square_even = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_even)
-            for (int i = from; i < to; i++) {
-                real v = 0;
-                real direction = 0;
-                real even = 0;
-                if (FLAG_is_muon) {
-                    v = LOAD(FORMAT_v, v_at[i]);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_even)) {
+            real v = 0;
+            real direction = 0;
+            if (FLAG_is_muon) {
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            }
+
+            real even = 0;
+            if (FLAG_is_muon) {
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+            }
+
+            if (FLAG_is_muon) {
+                ADD_TO_ROW(row_sum_square_even, row_sum_square_even_terms, op_square(even));
             }
         }
-        if (FLAG_is_muon) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+        if (FLAG_is_muon) FINISH_ROWS(row_sum_square_even, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real param_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals param_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_even = 0;
             if (FLAG_is_muon) {
                 row_sum_square_even = row_sum_square_even_at[i];
+            }
+
+            if (FLAG_is_muon) {
                 param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
             }
         }
@@ -1122,18 +915,23 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real eps = (real)frame->group[5];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
         real *param_divisor_at = ARRAY(BUFFER_param_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real param_column_sum = 0;
-            real param_divisor = 0;
             if (FLAG_is_muon) {
                 param_column_sum = param_column_sum_at[i];
+            }
+
+            real param_divisor = 0;
+            if (FLAG_is_muon) {
                 param_divisor = op_sqrt(param_column_sum) + eps;
+            }
+
+            if (FLAG_is_muon) {
                 param_divisor_at[i] = param_divisor;
             }
         }
@@ -1142,7 +940,7 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_beta1 = (real)frame->group[2];
@@ -1156,98 +954,67 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real eps_2 = (real)frame->group[12];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real param_divisor_room[ROOM];
+    Reals param_divisor_room;
     const real *param_divisor_at = FLAG_is_muon ? spread_matrices(param_divisor_room, ARRAY(BUFFER_param_divisor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
-            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param_divisor = 0;
-                real m = 0;
-                real v = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real direction = 0;
-                real even = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    param_divisor = param_divisor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD(FORMAT_m, m_at[i]);
-                    v = LOAD(FORMAT_v, v_at[i]);
-                } else {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    param = param - param_factor * (even / param_divisor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
-                    v_at[i] = STORE(FORMAT_v, v, NOISE(word, SLOT_v));
-                } else {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(v); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param_divisor = 0;
+            real m = 0;
+            real v = 0;
+            real direction = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                param_divisor = param_divisor_at[i];
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                param = param - param_factor * (even / param_divisor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(m, m);
+                STORE(v, v);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(m); CLOSE(v); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1285,15 +1052,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -1333,7 +1091,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real one_minus_beta2 = (real)frame->group[3];
     const real one_minus_beta2_to_step = FLAG_is_muon ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
     const real eps = (real)frame->group[5];
@@ -1347,100 +1105,71 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real eps_2 = (real)frame->group[12];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_m = 0;
-            uint32_t first_v = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real v = 0;
-                real direction = 0;
-                real even = 0;
-                real row_sum_square_even = 0;
-                real param_column_sum = 0;
-                real param_divisor = 0;
-                real m = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    v = LOAD_HALF(FORMAT_v, v_at);
-                    direction = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    v = op_lerp(v, op_square(direction), one_minus_beta2);
-                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
-                    row_sum_square_even = op_square(even);
-                    param_column_sum = op_square(op_sqrt(row_sum_square_even));
-                    param_divisor = op_sqrt(param_column_sum) + eps;
-                }
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    m = LOAD_HALF(FORMAT_m, m_at);
-                } else {
-                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    m = op_lerp(m, grad, one_minus_beta1);
-                    param = param - param_factor * (even / param_divisor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    STORE_HALF(FORMAT_m, m_at, first_m, m, NOISE(word, SLOT_m));
-                    STORE_HALF(FORMAT_v, v_at, first_v, v, NOISE(word, SLOT_v));
-                } else {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(v); OPEN(output_1); OPEN(param); OPEN(m); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real v = 0;
+            real direction = 0;
+            real m = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                v = LOAD(v);
+                direction = LOAD(output_1);
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                m = LOAD(m);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real row_sum_square_even = 0;
+            real param_column_sum = 0;
+            real param_divisor = 0;
+            real denom = 0;
+            if (FLAG_is_muon) {
+                v = op_lerp(v, op_square(direction), one_minus_beta2);
+                even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                row_sum_square_even = op_square(even);
+                param_column_sum = op_square(op_sqrt(row_sum_square_even));
+                param_divisor = op_sqrt(param_column_sum) + eps;
+            }
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                m = op_lerp(m, grad, one_minus_beta1);
+                param = param - param_factor * (even / param_divisor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + eps_2;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(m, m);
+                STORE(v, v);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(v); CLOSE(param); CLOSE(m); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 

@@ -18,12 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_max_exp_avg_sq FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_max_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -41,7 +35,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real weight_decay = (real)frame->group[2];
@@ -51,79 +45,53 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real rsqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_rsqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[8];
     const real step_size = (real)SCALARS(BUFFER_step_size)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_max_exp_avg_sq) max_exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_max_exp_avg_sq) *max_exp_avg_sq_at = open_tile(max_exp_avg_sq_room, sizeof *max_exp_avg_sq_room, frame, SLOT_max_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_max_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real max_exp_avg_sq = 0;
-                real v = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(max_exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real max_exp_avg_sq = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_amsgrad) {
+                max_exp_avg_sq = LOAD(max_exp_avg_sq);
+            }
+
+            real v = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_decoupled_weight_decay) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
                 }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                if (FLAG_amsgrad) {
-                    max_exp_avg_sq = LOAD_HALF(FORMAT_max_exp_avg_sq, max_exp_avg_sq_at);
-                }
-                if (FLAG_decoupled_weight_decay) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    grad = grad + weight_decay * param;
-                }
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                if (FLAG_amsgrad) {
-                    max_exp_avg_sq = op_max(max_exp_avg_sq, exp_avg_sq);
-                    v = max_exp_avg_sq;
-                } else {
-                    v = exp_avg_sq;
-                }
-                real denom = op_sqrt(v) * rsqrt_one_minus_beta2_to_step + eps;
-                param = param - step_size * exp_avg / denom;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                if (FLAG_amsgrad) {
-                    STORE_HALF(FORMAT_max_exp_avg_sq, max_exp_avg_sq_at, first_max_exp_avg_sq, max_exp_avg_sq, NOISE(word, SLOT_max_exp_avg_sq));
-                }
+            } else if (FLAG_has_weight_decay_2) {
+                grad = grad + weight_decay * param;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            if (FLAG_amsgrad) {
+                max_exp_avg_sq = op_max(max_exp_avg_sq, exp_avg_sq);
+                v = max_exp_avg_sq;
+            } else {
+                v = exp_avg_sq;
+            }
+            real denom = op_sqrt(v) * rsqrt_one_minus_beta2_to_step + eps;
+            param = param - step_size * exp_avg / denom;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
+            if (FLAG_amsgrad) {
+                STORE(max_exp_avg_sq, max_exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(max_exp_avg_sq_room, sizeof *max_exp_avg_sq_room, frame, SLOT_max_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq); CLOSE(max_exp_avg_sq);
     }
 }
 

@@ -21,11 +21,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_v FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v))
 
 #include "tiles.h"
 
@@ -47,22 +42,21 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real sum_square_grad = 0;
-        #pragma omp simd reduction(+ : sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_grad)) {
+            real grad = LOAD(grad);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
+
             if (!FLAG_condition) {
                 sum_square_grad += op_square(grad);
             }
@@ -89,7 +83,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -99,69 +93,47 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[6];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_m = 0;
-            uint32_t first_v = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real v = 0;
-                real squares_2 = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real m = LOAD_HALF(FORMAT_m, m_at);
-                if (FLAG_condition) {
-                    v = LOAD_HALF(FORMAT_v, v_at);
-                }
-                m = op_lerp(m, grad, one_minus_beta1);
-                if (FLAG_condition) {
-                    v = beta2 * v + one_minus_beta2 * op_square(grad);
-                    squares_2 = v;
-                } else {
-                    squares_2 = squares;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(squares_2) / sqrt_one_minus_beta2_to_step + eps;
-                param = param - lr_over_one_minus_beta1_to_step * m / denominator;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_m, m_at, first_m, m, NOISE(word, SLOT_m));
-                if (FLAG_condition) {
-                    STORE_HALF(FORMAT_v, v_at, first_v, v, NOISE(word, SLOT_v));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(v);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real v = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real m = LOAD(m);
+            if (FLAG_condition) {
+                v = LOAD(v);
+            }
+
+            real squares_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            m = op_lerp(m, grad, one_minus_beta1);
+            if (FLAG_condition) {
+                v = beta2 * v + one_minus_beta2 * op_square(grad);
+                squares_2 = v;
+            } else {
+                squares_2 = squares;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(squares_2) / sqrt_one_minus_beta2_to_step + eps;
+            param = param - lr_over_one_minus_beta1_to_step * m / denominator;
+
+            STORE(param, param);
+            STORE(m, m);
+            if (FLAG_condition) {
+                STORE(v, v);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
+        CLOSE(param); CLOSE(m); CLOSE(v);
     }
 }
 
@@ -192,14 +164,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_input_2 FORMAT_4
-#define FORMAT_input_3 FORMAT_5
-#define FORMAT_output_1 FORMAT_6
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -209,61 +173,35 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real decay = (real)frame->group[3];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            uint32_t first_m = 0;
-            uint32_t first_param = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real m = LOAD_HALF(FORMAT_m, m_at);
-                m = op_lerp(m, grad, one_minus_beta1);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                STORE_HALF(FORMAT_input_2, input_2__at, first_m, m, NOISE(word, SLOT_input_2));
-                STORE_HALF(FORMAT_input_3, input_3__at, first_param, param, NOISE(word, SLOT_input_3));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m); OPEN(input_1); OPEN(input_2); OPEN(input_3);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real m = LOAD(m);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            m = op_lerp(m, grad, one_minus_beta1);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+
+            STORE(input_1, grad);
+            STORE(input_2, m);
+            STORE(input_3, param);
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
-        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2); CLOSE(input_3);
     }
 }
 
@@ -287,14 +225,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_input_2 FORMAT_4
-#define FORMAT_input_3 FORMAT_5
-#define FORMAT_output_1 FORMAT_6
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -304,50 +234,30 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_m = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real m = LOAD_HALF(FORMAT_m, m_at);
-                m = op_lerp(m, grad, one_minus_beta1);
-                real param = LOAD_HALF(FORMAT_output_1, output_1__at);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_m, m_at, first_m, m, NOISE(word, SLOT_m));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(m); OPEN(output_1); OPEN(param);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            real m = LOAD(m);
+            real param = LOAD(output_1);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            m = op_lerp(m, grad, one_minus_beta1);
+
+            STORE(param, param);
+            STORE(m, m);
         }
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(m); CLOSE(param);
     }
 }
 
@@ -376,9 +286,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
 
 #include "tiles.h"
 
@@ -398,113 +305,89 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals row_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = (real)SCALARS(BUFFER_columns)[0];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[6];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(vmean);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *vmean_at = SLOT_AT(real, SLOT_vmean, position);
         real *denominator_at = ARRAY(BUFFER_denominator) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_vmean, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real vmean = vmean_at[i];
-                real x = row_sum_square_grad / columns;
-                vmean = op_lerp(vmean, x, one_minus_beta2);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
-                denominator_at[i] = denominator;
-                vmean_at[i] = vmean;
-            }
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real vmean = LOAD(vmean);
+
+            real x = row_sum_square_grad / columns;
+            vmean = op_lerp(vmean, x, one_minus_beta2);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
+
+            denominator_at[i] = denominator;
+            STORE_REAL(vmean, vmean);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real decay = (real)frame->group[4];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real denominator_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *denominator_at = spread_rows(denominator_room, ARRAY(BUFFER_denominator), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real denominator = denominator_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real m = LOAD(FORMAT_m, m_at[i]);
-                m = op_lerp(m, grad, one_minus_beta1);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * m / denominator;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+    Reals denominator_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m);
+        const real *denominator_at = spread_rows(denominator_room, ARRAY(BUFFER_denominator), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real denominator = OF_ROW(denominator_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real m = LOAD(m);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            m = op_lerp(m, grad, one_minus_beta1);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * m / denominator;
+
+            STORE(param, param);
+            STORE(m, m);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        CLOSE(param); CLOSE(m);
     }
 }
 
@@ -540,9 +423,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
 
 #include "tiles.h"
 
@@ -562,28 +442,24 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT() {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
         }
     }
     finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
@@ -591,86 +467,66 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real columns = (real)SCALARS(BUFFER_columns)[0];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[6];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(vmean);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *vmean_at = SLOT_AT(real, SLOT_vmean, position);
         real *denominator_at = ARRAY(BUFFER_denominator) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_vmean, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real vmean = vmean_at[i];
-                real x = row_sum_square_grad / columns;
-                vmean = op_lerp(vmean, x, one_minus_beta2);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
-                denominator_at[i] = denominator;
-                vmean_at[i] = vmean;
-            }
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real vmean = LOAD(vmean);
+
+            real x = row_sum_square_grad / columns;
+            vmean = op_lerp(vmean, x, one_minus_beta2);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
+
+            denominator_at[i] = denominator;
+            STORE_REAL(vmean, vmean);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real decay = (real)frame->group[4];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real denominator_room[ROOM];
+    Reals denominator_room;
     spread_columns(denominator_room, ARRAY(BUFFER_denominator), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m);
         const real *denominator_at = columns_of(denominator_room, ARRAY(BUFFER_denominator), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real denominator = denominator_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real m = LOAD(FORMAT_m, m_at[i]);
-                m = op_lerp(m, grad, one_minus_beta1);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * m / denominator;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real denominator = denominator_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real m = LOAD(m);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            m = op_lerp(m, grad, one_minus_beta1);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * m / denominator;
+
+            STORE(param, param);
+            STORE(m, m);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        CLOSE(param); CLOSE(m);
     }
 }
 
@@ -706,9 +562,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
 
 #include "tiles.h"
 
@@ -728,113 +581,89 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals row_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = (real)SCALARS(BUFFER_columns)[0];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[6];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(vmean);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *vmean_at = SLOT_AT(real, SLOT_vmean, position);
         real *denominator_at = ARRAY(BUFFER_denominator) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_vmean, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real vmean = vmean_at[i];
-                real x = row_sum_square_grad / columns;
-                vmean = op_lerp(vmean, x, one_minus_beta2);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
-                denominator_at[i] = denominator;
-                vmean_at[i] = vmean;
-            }
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real vmean = LOAD(vmean);
+
+            real x = row_sum_square_grad / columns;
+            vmean = op_lerp(vmean, x, one_minus_beta2);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
+
+            denominator_at[i] = denominator;
+            STORE_REAL(vmean, vmean);
         }
     }
 }
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real decay = (real)frame->group[4];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real denominator_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *denominator_at = spread_rows(denominator_room, ARRAY(BUFFER_denominator), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real denominator = denominator_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real m = LOAD(FORMAT_m, m_at[i]);
-                m = op_lerp(m, grad, one_minus_beta1);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * m / denominator;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+    Reals denominator_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(m);
+        const real *denominator_at = spread_rows(denominator_room, ARRAY(BUFFER_denominator), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real denominator = OF_ROW(denominator_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real m = LOAD(m);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            m = op_lerp(m, grad, one_minus_beta1);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * m / denominator;
+
+            STORE(param, param);
+            STORE(m, m);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        CLOSE(param); CLOSE(m);
     }
 }
 
@@ -868,9 +697,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_m FORMAT_2
 
 #include "tiles.h"
 
@@ -890,7 +716,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real columns = (real)SCALARS(BUFFER_columns)[0];
     const real one_minus_beta2 = (real)frame->group[3];
@@ -899,26 +725,16 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real one_minus_beta1 = (real)frame->group[1];
     const real decay = (real)frame->group[4];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        real *vmean_at = SLOT_AT(real, SLOT_vmean, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(vmean); OPEN(param); OPEN(m);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            real vmean = LOAD(vmean);
+            real param = LOAD(param);
+            real m = LOAD(m);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -926,24 +742,21 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             real row_sum_square_grad = op_square(grad);
-            real vmean = vmean_at[i];
             real x = row_sum_square_grad / columns;
             vmean = op_lerp(vmean, x, one_minus_beta2);
             /* The root comes first: v over a small correction can overflow. */
             real denominator = op_sqrt(vmean) / sqrt_one_minus_beta2_to_step + eps;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real m = LOAD(FORMAT_m, m_at[i]);
             m = op_lerp(m, grad, one_minus_beta1);
             if (FLAG_has_weight_decay) {
                 param = param * decay;
             }
             param = param - lr_over_one_minus_beta1_to_step * m / denominator;
-            vmean_at[i] = vmean;
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-            m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+
+            STORE_REAL(vmean, vmean);
+            STORE(param, param);
+            STORE(m, m);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        CLOSE(param); CLOSE(m);
     }
 }
 

@@ -18,11 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -40,7 +35,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -49,65 +44,43 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = (real)frame->group[5];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -151,10 +124,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 1, LOOPS = 6, PASSES = 6, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -176,78 +145,65 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_dot_terms[ROOM];
-    _Alignas(64) real new_along_terms[ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real row_sum_square_param_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals new_dot_terms;
+    Reals new_along_terms;
+    Reals row_sum_square_grad_terms;
+    Reals row_sum_square_param_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real new_dot = 0;
         real new_along = 0;
         real row_sum_square_grad = 0;
         real row_sum_square_param = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : new_dot, new_along, row_sum_square_grad, row_sum_square_param)
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
-                if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                if (WIDE) row_sum_square_param += op_square(param); else row_sum_square_param_terms[i] = op_square(param);
+        EACH_ELEMENT(reduction(+ : new_dot, new_along, row_sum_square_grad, row_sum_square_param)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            ADD_TO_ROW(new_dot, new_dot_terms, grad * param);
+            ADD_TO_ROW(new_along, new_along_terms, direction * param);
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            ADD_TO_ROW(row_sum_square_param, row_sum_square_param_terms, op_square(param));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_dot), new_dot, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_dot), new_dot_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_along), new_along, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_along), new_along_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_param), row_sum_square_param, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_param), row_sum_square_param_terms, job, tile);
+        FINISH_ROWS(new_dot, new_dot_terms, ARRAY(BUFFER_new_dot));
+        FINISH_ROWS(new_along, new_along_terms, ARRAY(BUFFER_new_along));
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
+        FINISH_ROWS(row_sum_square_param, row_sum_square_param_terms, ARRAY(BUFFER_row_sum_square_param));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real eps = (real)frame->group[4];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
         const real *new_dot_at = ARRAY(BUFFER_new_dot) + tile.start;
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
@@ -257,12 +213,12 @@ static void each_row(const Frame *frame, int64_t job_number)
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
+
             real grad_norm = op_sqrt(row_sum_square_grad);
             real size = op_sqrt(row_sum_square_param);
             by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
@@ -270,6 +226,7 @@ static void each_row(const Frame *frame, int64_t job_number)
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
             real radial = new_along / op_square(size + eps);
+
             radial_at[i] = radial;
             sum_along += new_along;
         }
@@ -316,16 +273,17 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const bool by_neuron = (bool)SCALARS(BUFFER_by_neuron)[0];
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real *radial_at_2 = ARRAY(BUFFER_radial_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real radial = radial_at[i];
+
             radial = by_neuron ? radial : radial_part;
+
             radial_at_2[i] = radial;
         }
     }
@@ -333,7 +291,7 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -342,68 +300,47 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real radial_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial_2), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real radial = radial_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    Reals radial_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial_2), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real radial = OF_ROW(radial_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -467,10 +404,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 1, LOOPS = 6, PASSES = 6, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -492,68 +425,55 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_dot_terms[ROOM];
+    Reals new_dot_terms;
     start_columns(SUM, new_dot_terms, ARRAY(BUFFER_new_dot), job);
-    _Alignas(64) real new_along_terms[ROOM];
+    Reals new_along_terms;
     start_columns(SUM, new_along_terms, ARRAY(BUFFER_new_along), job);
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    _Alignas(64) real row_sum_square_param_terms[ROOM];
+    Reals row_sum_square_param_terms;
     start_columns(SUM, row_sum_square_param_terms, ARRAY(BUFFER_row_sum_square_param), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real *new_dot_at = columns_of(new_dot_terms, band_of(ARRAY(BUFFER_new_dot), job), job, tile);
         real *new_along_at = columns_of(new_along_terms, band_of(ARRAY(BUFFER_new_along), job), job, tile);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real *row_sum_square_param_at = columns_of(row_sum_square_param_terms, band_of(ARRAY(BUFFER_row_sum_square_param), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                new_dot_at[i] = combined(SUM, new_dot_at[i], grad * param);
-                new_along_at[i] = combined(SUM, new_along_at[i], direction * param);
-                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-                row_sum_square_param_at[i] = combined(SUM, row_sum_square_param_at[i], op_square(param));
+        EACH_ELEMENT() {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            new_dot_at[i] = combined(SUM, new_dot_at[i], grad * param);
+            new_along_at[i] = combined(SUM, new_along_at[i], direction * param);
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            row_sum_square_param_at[i] = combined(SUM, row_sum_square_param_at[i], op_square(param));
         }
     }
     finish_columns(SUM, new_dot_terms, ARRAY(BUFFER_new_dot), job);
@@ -564,10 +484,10 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real eps = (real)frame->group[4];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
         const real *new_dot_at = ARRAY(BUFFER_new_dot) + tile.start;
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
@@ -577,12 +497,12 @@ static void each_column(const Frame *frame, int64_t job_number)
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
+
             real grad_norm = op_sqrt(row_sum_square_grad);
             real size = op_sqrt(row_sum_square_param);
             by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
@@ -590,6 +510,7 @@ static void each_column(const Frame *frame, int64_t job_number)
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
             real radial = new_along / op_square(size + eps);
+
             radial_at[i] = radial;
             sum_along += new_along;
         }
@@ -636,16 +557,17 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const bool by_neuron = (bool)SCALARS(BUFFER_by_neuron)[0];
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real *radial_at_2 = ARRAY(BUFFER_radial_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real radial = radial_at[i];
+
             radial = by_neuron ? radial : radial_part;
+
             radial_at_2[i] = radial;
         }
     }
@@ -653,7 +575,7 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -662,69 +584,48 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real radial_room[ROOM];
+    Reals radial_room;
     spread_columns(radial_room, ARRAY(BUFFER_radial_2), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
         const real *radial_at = columns_of(radial_room, ARRAY(BUFFER_radial_2), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real radial = radial_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real radial = radial_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -787,10 +688,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 1, LOOPS = 7, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -812,78 +709,65 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_dot_terms[ROOM];
-    _Alignas(64) real new_along_terms[ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real row_sum_square_param_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals new_dot_terms;
+    Reals new_along_terms;
+    Reals row_sum_square_grad_terms;
+    Reals row_sum_square_param_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real new_dot = 0;
         real new_along = 0;
         real row_sum_square_grad = 0;
         real row_sum_square_param = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : new_dot, new_along, row_sum_square_grad, row_sum_square_param)
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
-                if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                if (WIDE) row_sum_square_param += op_square(param); else row_sum_square_param_terms[i] = op_square(param);
+        EACH_ELEMENT(reduction(+ : new_dot, new_along, row_sum_square_grad, row_sum_square_param)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            ADD_TO_ROW(new_dot, new_dot_terms, grad * param);
+            ADD_TO_ROW(new_along, new_along_terms, direction * param);
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            ADD_TO_ROW(row_sum_square_param, row_sum_square_param_terms, op_square(param));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_dot), new_dot, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_dot), new_dot_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_along), new_along, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_along), new_along_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_param), row_sum_square_param, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_param), row_sum_square_param_terms, job, tile);
+        FINISH_ROWS(new_dot, new_dot_terms, ARRAY(BUFFER_new_dot));
+        FINISH_ROWS(new_along, new_along_terms, ARRAY(BUFFER_new_along));
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
+        FINISH_ROWS(row_sum_square_param, row_sum_square_param_terms, ARRAY(BUFFER_row_sum_square_param));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real eps = (real)frame->group[4];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
         const real *new_dot_at = ARRAY(BUFFER_new_dot) + tile.start;
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
@@ -892,14 +776,15 @@ static void each_row(const Frame *frame, int64_t job_number)
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
+
             real grad_norm = op_sqrt(row_sum_square_grad);
             real size = op_sqrt(row_sum_square_param);
+
             by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
             dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
@@ -949,81 +834,69 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_along_terms[ROOM];
-    _Alignas(64) real row_sum_square_param_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals new_along_terms;
+    Reals row_sum_square_param_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real new_along = 0;
         real row_sum_square_param = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : new_along, row_sum_square_param)
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
-                if (WIDE) row_sum_square_param += op_square(param); else row_sum_square_param_terms[i] = op_square(param);
+        EACH_ELEMENT(reduction(+ : new_along, row_sum_square_param)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            ADD_TO_ROW(new_along, new_along_terms, direction * param);
+            ADD_TO_ROW(row_sum_square_param, row_sum_square_param_terms, op_square(param));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_along), new_along, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_along), new_along_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_param), row_sum_square_param, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_param), row_sum_square_param_terms, job, tile);
+        FINISH_ROWS(new_along, new_along_terms, ARRAY(BUFFER_new_along));
+        FINISH_ROWS(row_sum_square_param, row_sum_square_param_terms, ARRAY(BUFFER_row_sum_square_param));
     }
 }
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real eps = (real)frame->group[4];
     const bool by_neuron = (bool)SCALARS(BUFFER_by_neuron)[0];
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *row_sum_square_param_at = ARRAY(BUFFER_row_sum_square_param) + tile.start;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real new_along = new_along_at[i];
             real row_sum_square_param = row_sum_square_param_at[i];
+
             real size = op_sqrt(row_sum_square_param);
             real radial = new_along / op_square(size + eps);
             radial = by_neuron ? radial : radial_part;
+
             radial_at[i] = radial;
         }
     }
@@ -1031,7 +904,7 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -1040,68 +913,47 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real radial_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real radial = radial_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    Reals radial_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real radial = OF_ROW(radial_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1159,11 +1011,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 1, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -1185,41 +1032,33 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real dot_2 = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
             real direction_numerator = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
             /* The root comes first: v over a small correction can overflow. */
@@ -1236,6 +1075,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real row_sum_square_param = op_square(param);
             real grad_norm = op_sqrt(row_sum_square_grad);
             real size = op_sqrt(row_sum_square_param);
+
             by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
             dot_2 += dot;
             sum_square_grad_norm += op_square(grad_norm);
@@ -1285,7 +1125,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -1296,71 +1136,49 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                real along = direction * param;
-                real row_sum_square_param = op_square(param);
-                real size = op_sqrt(row_sum_square_param);
-                real radial = along / op_square(size + eps);
-                radial = by_neuron ? radial : radial_part;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            real along = direction * param;
+            real row_sum_square_param = op_square(param);
+            real size = op_sqrt(row_sum_square_param);
+            real radial = along / op_square(size + eps);
+            radial = by_neuron ? radial : radial_part;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1416,10 +1234,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 6, PASSES = 6, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -1441,78 +1255,65 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_dot_terms[ROOM];
-    _Alignas(64) real new_along_terms[ROOM];
-    _Alignas(64) real neuron_sum_square_grad_terms[ROOM];
-    _Alignas(64) real neuron_sum_square_param_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals new_dot_terms;
+    Reals new_along_terms;
+    Reals neuron_sum_square_grad_terms;
+    Reals neuron_sum_square_param_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real new_dot = 0;
         real new_along = 0;
         real neuron_sum_square_grad = 0;
         real neuron_sum_square_param = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : new_dot, new_along, neuron_sum_square_grad, neuron_sum_square_param)
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
-                if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
-                if (WIDE) neuron_sum_square_grad += op_square(grad); else neuron_sum_square_grad_terms[i] = op_square(grad);
-                if (WIDE) neuron_sum_square_param += op_square(param); else neuron_sum_square_param_terms[i] = op_square(param);
+        EACH_ELEMENT(reduction(+ : new_dot, new_along, neuron_sum_square_grad, neuron_sum_square_param)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            ADD_TO_ROW(new_dot, new_dot_terms, grad * param);
+            ADD_TO_ROW(new_along, new_along_terms, direction * param);
+            ADD_TO_ROW(neuron_sum_square_grad, neuron_sum_square_grad_terms, op_square(grad));
+            ADD_TO_ROW(neuron_sum_square_param, neuron_sum_square_param_terms, op_square(param));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_dot), new_dot, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_dot), new_dot_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_along), new_along, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_along), new_along_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_param), neuron_sum_square_param, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_param), neuron_sum_square_param_terms, job, tile);
+        FINISH_ROWS(new_dot, new_dot_terms, ARRAY(BUFFER_new_dot));
+        FINISH_ROWS(new_along, new_along_terms, ARRAY(BUFFER_new_along));
+        FINISH_ROWS(neuron_sum_square_grad, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad));
+        FINISH_ROWS(neuron_sum_square_param, neuron_sum_square_param_terms, ARRAY(BUFFER_neuron_sum_square_param));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real eps = (real)frame->group[4];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
         const real *new_dot_at = ARRAY(BUFFER_new_dot) + tile.start;
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
@@ -1522,12 +1323,12 @@ static void each_row(const Frame *frame, int64_t job_number)
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
+
             real grad_norm = op_sqrt(neuron_sum_square_grad);
             real size = op_sqrt(neuron_sum_square_param);
             by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
@@ -1535,6 +1336,7 @@ static void each_row(const Frame *frame, int64_t job_number)
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
             real radial = new_along / op_square(size + eps);
+
             radial_at[i] = radial;
             sum_along += new_along;
         }
@@ -1581,16 +1383,17 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const bool by_neuron = (bool)SCALARS(BUFFER_by_neuron)[0];
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real *radial_at_2 = ARRAY(BUFFER_radial_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real radial = radial_at[i];
+
             radial = by_neuron ? radial : radial_part;
+
             radial_at_2[i] = radial;
         }
     }
@@ -1598,7 +1401,7 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -1607,68 +1410,47 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real radial_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial_2), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real radial = radial_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    Reals radial_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial_2), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real radial = OF_ROW(radial_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1732,10 +1514,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 6, PASSES = 6, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -1757,68 +1535,55 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_dot_terms[ROOM];
+    Reals new_dot_terms;
     start_columns(SUM, new_dot_terms, ARRAY(BUFFER_new_dot), job);
-    _Alignas(64) real new_along_terms[ROOM];
+    Reals new_along_terms;
     start_columns(SUM, new_along_terms, ARRAY(BUFFER_new_along), job);
-    _Alignas(64) real neuron_sum_square_grad_terms[ROOM];
+    Reals neuron_sum_square_grad_terms;
     start_columns(SUM, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad), job);
-    _Alignas(64) real neuron_sum_square_param_terms[ROOM];
+    Reals neuron_sum_square_param_terms;
     start_columns(SUM, neuron_sum_square_param_terms, ARRAY(BUFFER_neuron_sum_square_param), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real *new_dot_at = columns_of(new_dot_terms, band_of(ARRAY(BUFFER_new_dot), job), job, tile);
         real *new_along_at = columns_of(new_along_terms, band_of(ARRAY(BUFFER_new_along), job), job, tile);
         real *neuron_sum_square_grad_at = columns_of(neuron_sum_square_grad_terms, band_of(ARRAY(BUFFER_neuron_sum_square_grad), job), job, tile);
         real *neuron_sum_square_param_at = columns_of(neuron_sum_square_param_terms, band_of(ARRAY(BUFFER_neuron_sum_square_param), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                new_dot_at[i] = combined(SUM, new_dot_at[i], grad * param);
-                new_along_at[i] = combined(SUM, new_along_at[i], direction * param);
-                neuron_sum_square_grad_at[i] = combined(SUM, neuron_sum_square_grad_at[i], op_square(grad));
-                neuron_sum_square_param_at[i] = combined(SUM, neuron_sum_square_param_at[i], op_square(param));
+        EACH_ELEMENT() {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            new_dot_at[i] = combined(SUM, new_dot_at[i], grad * param);
+            new_along_at[i] = combined(SUM, new_along_at[i], direction * param);
+            neuron_sum_square_grad_at[i] = combined(SUM, neuron_sum_square_grad_at[i], op_square(grad));
+            neuron_sum_square_param_at[i] = combined(SUM, neuron_sum_square_param_at[i], op_square(param));
         }
     }
     finish_columns(SUM, new_dot_terms, ARRAY(BUFFER_new_dot), job);
@@ -1829,10 +1594,10 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real eps = (real)frame->group[4];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
         const real *new_dot_at = ARRAY(BUFFER_new_dot) + tile.start;
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
@@ -1842,12 +1607,12 @@ static void each_column(const Frame *frame, int64_t job_number)
         real sum_square_size = 0;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
+
             real grad_norm = op_sqrt(neuron_sum_square_grad);
             real size = op_sqrt(neuron_sum_square_param);
             by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
@@ -1855,6 +1620,7 @@ static void each_column(const Frame *frame, int64_t job_number)
             sum_square_grad_norm += op_square(grad_norm);
             sum_square_size += op_square(size);
             real radial = new_along / op_square(size + eps);
+
             radial_at[i] = radial;
             sum_along += new_along;
         }
@@ -1901,16 +1667,17 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const bool by_neuron = (bool)SCALARS(BUFFER_by_neuron)[0];
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *radial_at = ARRAY(BUFFER_radial) + tile.start;
         real *radial_at_2 = ARRAY(BUFFER_radial_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real radial = radial_at[i];
+
             radial = by_neuron ? radial : radial_part;
+
             radial_at_2[i] = radial;
         }
     }
@@ -1918,7 +1685,7 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -1927,69 +1694,48 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real radial_room[ROOM];
+    Reals radial_room;
     spread_columns(radial_room, ARRAY(BUFFER_radial_2), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
         const real *radial_at = columns_of(radial_room, ARRAY(BUFFER_radial_2), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real radial = radial_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real radial = radial_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -2052,10 +1798,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 7, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -2077,78 +1819,65 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_dot_terms[ROOM];
-    _Alignas(64) real new_along_terms[ROOM];
-    _Alignas(64) real neuron_sum_square_grad_terms[ROOM];
-    _Alignas(64) real neuron_sum_square_param_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals new_dot_terms;
+    Reals new_along_terms;
+    Reals neuron_sum_square_grad_terms;
+    Reals neuron_sum_square_param_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real new_dot = 0;
         real new_along = 0;
         real neuron_sum_square_grad = 0;
         real neuron_sum_square_param = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : new_dot, new_along, neuron_sum_square_grad, neuron_sum_square_param)
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (WIDE) new_dot += grad * param; else new_dot_terms[i] = grad * param;
-                if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
-                if (WIDE) neuron_sum_square_grad += op_square(grad); else neuron_sum_square_grad_terms[i] = op_square(grad);
-                if (WIDE) neuron_sum_square_param += op_square(param); else neuron_sum_square_param_terms[i] = op_square(param);
+        EACH_ELEMENT(reduction(+ : new_dot, new_along, neuron_sum_square_grad, neuron_sum_square_param)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            ADD_TO_ROW(new_dot, new_dot_terms, grad * param);
+            ADD_TO_ROW(new_along, new_along_terms, direction * param);
+            ADD_TO_ROW(neuron_sum_square_grad, neuron_sum_square_grad_terms, op_square(grad));
+            ADD_TO_ROW(neuron_sum_square_param, neuron_sum_square_param_terms, op_square(param));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_dot), new_dot, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_dot), new_dot_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_along), new_along, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_along), new_along_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_grad), neuron_sum_square_grad_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_param), neuron_sum_square_param, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_param), neuron_sum_square_param_terms, job, tile);
+        FINISH_ROWS(new_dot, new_dot_terms, ARRAY(BUFFER_new_dot));
+        FINISH_ROWS(new_along, new_along_terms, ARRAY(BUFFER_new_along));
+        FINISH_ROWS(neuron_sum_square_grad, neuron_sum_square_grad_terms, ARRAY(BUFFER_neuron_sum_square_grad));
+        FINISH_ROWS(neuron_sum_square_param, neuron_sum_square_param_terms, ARRAY(BUFFER_neuron_sum_square_param));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real eps = (real)frame->group[4];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
         const real *new_dot_at = ARRAY(BUFFER_new_dot) + tile.start;
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
@@ -2157,14 +1886,15 @@ static void each_row(const Frame *frame, int64_t job_number)
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot, sum_square_grad_norm, sum_square_size, sum_along)) {
             real new_dot = new_dot_at[i];
             real new_along = new_along_at[i];
             real neuron_sum_square_grad = neuron_sum_square_grad_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
+
             real grad_norm = op_sqrt(neuron_sum_square_grad);
             real size = op_sqrt(neuron_sum_square_param);
+
             by_neuron_amax_terms[i] = op_abs(new_dot) / (op_max(grad_norm, eps) * op_max(size, eps));
             dot += new_dot;
             sum_square_grad_norm += op_square(grad_norm);
@@ -2214,81 +1944,69 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real new_along_terms[ROOM];
-    _Alignas(64) real neuron_sum_square_param_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals new_along_terms;
+    Reals neuron_sum_square_param_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real new_along = 0;
         real neuron_sum_square_param = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : new_along, neuron_sum_square_param)
-            for (int i = from; i < to; i++) {
-                real direction_numerator = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                if (WIDE) new_along += direction * param; else new_along_terms[i] = direction * param;
-                if (WIDE) neuron_sum_square_param += op_square(param); else neuron_sum_square_param_terms[i] = op_square(param);
+        EACH_ELEMENT(reduction(+ : new_along, neuron_sum_square_param)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+
+            ADD_TO_ROW(new_along, new_along_terms, direction * param);
+            ADD_TO_ROW(neuron_sum_square_param, neuron_sum_square_param_terms, op_square(param));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_new_along), new_along, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_new_along), new_along_terms, job, tile);
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_neuron_sum_square_param), neuron_sum_square_param, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_neuron_sum_square_param), neuron_sum_square_param_terms, job, tile);
+        FINISH_ROWS(new_along, new_along_terms, ARRAY(BUFFER_new_along));
+        FINISH_ROWS(neuron_sum_square_param, neuron_sum_square_param_terms, ARRAY(BUFFER_neuron_sum_square_param));
     }
 }
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real eps = (real)frame->group[4];
     const bool by_neuron = (bool)SCALARS(BUFFER_by_neuron)[0];
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *new_along_at = ARRAY(BUFFER_new_along) + tile.start;
         const real *neuron_sum_square_param_at = ARRAY(BUFFER_neuron_sum_square_param) + tile.start;
         real *radial_at = ARRAY(BUFFER_radial) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real new_along = new_along_at[i];
             real neuron_sum_square_param = neuron_sum_square_param_at[i];
+
             real size = op_sqrt(neuron_sum_square_param);
             real radial = new_along / op_square(size + eps);
             radial = by_neuron ? radial : radial_part;
+
             radial_at[i] = radial;
         }
     }
@@ -2296,7 +2014,7 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -2305,68 +2023,47 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real radial_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real radial = radial_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    Reals radial_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        const real *radial_at = spread_rows(radial_room, ARRAY(BUFFER_radial), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real radial = OF_ROW(radial_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -2424,11 +2121,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -2450,41 +2142,33 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
     const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
     const real eps = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) real by_neuron_amax_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    Reals by_neuron_amax_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq);
         real dot_2 = 0;
         real sum_square_grad_norm = 0;
         real sum_square_size = 0;
         real sum_along = 0;
-        #pragma omp simd reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : dot_2, sum_square_grad_norm, sum_square_size, sum_along)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
             real direction_numerator = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
             /* The root comes first: v over a small correction can overflow. */
@@ -2501,6 +2185,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real neuron_sum_square_param = op_square(param);
             real grad_norm = op_sqrt(neuron_sum_square_grad);
             real size = op_sqrt(neuron_sum_square_param);
+
             by_neuron_amax_terms[i] = op_abs(dot) / (op_max(grad_norm, eps) * op_max(size, eps));
             dot_2 += dot;
             sum_square_grad_norm += op_square(grad_norm);
@@ -2550,7 +2235,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real beta2 = (real)frame->group[2];
@@ -2561,71 +2246,49 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real radial_part = (real)SCALARS(BUFFER_radial_part)[0];
     const real decay = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_decay)[0] : 0;
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_numerator = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
-                if (FLAG_nesterov) {
-                    direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
-                } else {
-                    direction_numerator = exp_avg;
-                }
-                real direction = direction_numerator / denominator;
-                real along = direction * param;
-                real neuron_sum_square_param = op_square(param);
-                real size = op_sqrt(neuron_sum_square_param);
-                real radial = along / op_square(size + eps);
-                radial = by_neuron ? radial : radial_part;
-                direction = direction - radial * param;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr_over_one_minus_beta1_to_step * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real direction_numerator = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
+            if (FLAG_nesterov) {
+                direction_numerator = op_lerp(exp_avg, grad, one_minus_beta1);
+            } else {
+                direction_numerator = exp_avg;
+            }
+            real direction = direction_numerator / denominator;
+            real along = direction * param;
+            real neuron_sum_square_param = op_square(param);
+            real size = op_sqrt(neuron_sum_square_param);
+            real radial = along / op_square(size + eps);
+            radial = by_neuron ? radial : radial_part;
+            direction = direction - radial * param;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr_over_one_minus_beta1_to_step * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 

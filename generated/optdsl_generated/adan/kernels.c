@@ -20,13 +20,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_diff FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_prev_grad FORMAT_5
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_diff) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_prev_grad))
 
 #include "tiles.h"
 
@@ -50,7 +43,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const bool step_is_one = (bool)SCALARS(BUFFER_step_is_one)[0];
     const real one_minus_beta1 = (real)frame->group[1];
@@ -64,78 +57,49 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real diff_size = (real)SCALARS(BUFFER_diff_size)[0];
     const real one_minus_lr_times_weight_decay = (real)frame->group[10];
     const real param_factor = (real)frame->group[11];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_prev_grad) prev_grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_diff) exp_avg_diff_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_prev_grad) *prev_grad_at = open_tile(prev_grad_room, sizeof *prev_grad_room, frame, SLOT_prev_grad, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_diff) *exp_avg_diff_at = open_tile(exp_avg_diff_room, sizeof *exp_avg_diff_room, frame, SLOT_exp_avg_diff, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_diff = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_grad = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real prev_grad = LOAD_HALF(FORMAT_prev_grad, prev_grad_at);
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_diff = LOAD_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                real diff = grad - prev_grad;
-                diff = step_is_one ? (real)0.0 : diff;
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_diff = op_lerp(exp_avg_diff, diff, one_minus_beta2);
-                real x = grad + beta2 * diff;
-                exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * op_square(x);
-                /* The root comes first: v over a small correction can overflow. */
-                real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta3_to_step + eps;
-                real change = (average_size * exp_avg + diff_size * exp_avg_diff) / denominator;
-                if (FLAG_condition) {
-                    param = param * one_minus_lr_times_weight_decay;
-                }
-                param = param - change;
-                if (FLAG_condition_2) {
-                    param = param * param_factor;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at, first_exp_avg_diff, exp_avg_diff, NOISE(word, SLOT_exp_avg_diff));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_prev_grad, prev_grad_at, first_grad, grad, NOISE(word, SLOT_prev_grad));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(prev_grad); OPEN(exp_avg); OPEN(exp_avg_diff);
+        OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real prev_grad = LOAD(prev_grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_diff = LOAD(exp_avg_diff);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real diff = grad - prev_grad;
+            diff = step_is_one ? (real)0.0 : diff;
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_diff = op_lerp(exp_avg_diff, diff, one_minus_beta2);
+            real x = grad + beta2 * diff;
+            exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * op_square(x);
+            /* The root comes first: v over a small correction can overflow. */
+            real denominator = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta3_to_step + eps;
+            real change = (average_size * exp_avg + diff_size * exp_avg_diff) / denominator;
+            if (FLAG_condition) {
+                param = param * one_minus_lr_times_weight_decay;
+            }
+            param = param - change;
+            if (FLAG_condition_2) {
+                param = param * param_factor;
+            }
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_diff, exp_avg_diff);
+            STORE(exp_avg_sq, exp_avg_sq);
+            STORE(prev_grad, grad);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(prev_grad_room, sizeof *prev_grad_room, frame, SLOT_prev_grad, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_diff_room, sizeof *exp_avg_diff_room, frame, SLOT_exp_avg_diff, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(prev_grad); CLOSE(exp_avg); CLOSE(exp_avg_diff); CLOSE(exp_avg_sq);
     }
 }
 

@@ -19,11 +19,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -35,30 +30,27 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real eps1 = (real)frame->group[3];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg_sq);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real grad = LOAD(grad);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
             real direction = grad * op_rsqrt(exp_avg_sq);
+
             sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -76,7 +68,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
@@ -85,58 +77,36 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_beta1 = (real)frame->group[5];
     const real decay = (real)frame->group[6];
     const real lr = (real)frame->group[7];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
-                real direction = grad * op_rsqrt(exp_avg_sq);
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * exp_avg;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg_sq); OPEN(exp_avg);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
+            real direction = grad * op_rsqrt(exp_avg_sq);
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * exp_avg;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg_sq); CLOSE(exp_avg);
     }
 }
 
@@ -184,9 +154,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 14, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -202,61 +169,54 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[3];
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            }
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -264,42 +224,40 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real rows = (real)whole_of(frame).rows;
     const real eps1 = (real)frame->group[3];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
+            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -307,19 +265,20 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -327,35 +286,31 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -372,79 +327,69 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
     const real one_minus_beta1 = (real)frame->group[5];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_noise_terms[ROOM];
-    _Alignas(64) real column_sum_square_noise_terms[ROOM];
+    Reals row_sum_square_noise_terms;
+    Reals column_sum_square_noise_terms;
     start_columns(SUM, column_sum_square_noise_terms, ARRAY(BUFFER_column_sum_square_noise), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real row_sum_square_noise = 0;
         real *column_sum_square_noise_at = columns_of(column_sum_square_noise_terms, band_of(ARRAY(BUFFER_column_sum_square_noise), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_noise)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real noise = direction - exp_avg;
-                if (WIDE) row_sum_square_noise += op_square(noise); else row_sum_square_noise_terms[i] = op_square(noise);
-                column_sum_square_noise_at[i] = combined(SUM, column_sum_square_noise_at[i], op_square(noise));
+        EACH_ELEMENT(reduction(+ : row_sum_square_noise)) {
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            real noise = direction - exp_avg;
+
+            ADD_TO_ROW(row_sum_square_noise, row_sum_square_noise_terms, op_square(noise));
+            column_sum_square_noise_at[i] = combined(SUM, column_sum_square_noise_at[i], op_square(noise));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_noise), row_sum_square_noise, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_noise), row_sum_square_noise_terms, job, tile);
+        FINISH_ROWS(row_sum_square_noise, row_sum_square_noise_terms, ARRAY(BUFFER_row_sum_square_noise));
     }
     finish_columns(SUM, column_sum_square_noise_terms, ARRAY(BUFFER_column_sum_square_noise), job);
 }
 
 static void each_row_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real beta3 = (real)frame->group[6];
     const real one_minus_beta3 = (real)frame->group[7];
     const real columns = (real)whole_of(frame).columns;
     const real eps2 = (real)frame->group[8];
-    _Alignas(64) real column_sum_exp_avg_res_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_exp_avg_res_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_res_row);
         const real *row_sum_square_noise_at = ARRAY(BUFFER_row_sum_square_noise) + tile.start;
-        real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
-        real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_noise = row_sum_square_noise_at[i];
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
-                exp_avg_res_row_at_2[i] = exp_avg_res_row;
-                column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
-                exp_avg_res_row_at[i] = exp_avg_res_row;
-            }
+        real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_noise = row_sum_square_noise_at[i];
+            real exp_avg_res_row = LOAD(exp_avg_res_row);
+
+            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
+
+            exp_avg_res_row_at[i] = exp_avg_res_row;
+            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+            STORE_REAL(exp_avg_res_row, exp_avg_res_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
@@ -452,42 +397,40 @@ static void each_row_3(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real beta3 = (real)frame->group[6];
     const real one_minus_beta3 = (real)frame->group[7];
     const real rows = (real)whole_of(frame).rows;
     const real eps2 = (real)frame->group[8];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_res_col);
         const real *column_sum_square_noise_at = ARRAY(BUFFER_column_sum_square_noise) + tile.start;
-        real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_noise = column_sum_square_noise_at[i];
-                real exp_avg_res_col = exp_avg_res_col_at[i];
-                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
-                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-                rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
-                exp_avg_res_col_at[i] = exp_avg_res_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_noise = column_sum_square_noise_at[i];
+            real exp_avg_res_col = LOAD(exp_avg_res_col);
+
+            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
+            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+
+            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+            STORE_REAL(exp_avg_res_col, exp_avg_res_col);
         }
     }
 }
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -495,19 +438,20 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_row_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), LEVEL, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_res_row = exp_avg_res_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -515,73 +459,56 @@ static void each_row_4(const Frame *frame, int64_t job_number)
 
 static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
     const real one_minus_beta1 = (real)frame->group[5];
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) real row_scale_2_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
+    Reals row_scale_2_room;
+    Reals rsqrt_exp_avg_res_col_room;
     spread_columns(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
+        const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), LEVEL, tile);
         const real *rsqrt_exp_avg_res_col_at = columns_of(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * m;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real row_scale_2 = OF_ROW(row_scale_2_at);
+            real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * m;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 
@@ -655,9 +582,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 14, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -673,61 +597,54 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals column_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real column_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : column_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-                if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : column_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            ADD_TO_ROW(column_sum_square_grad, column_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(column_sum_square_grad, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad));
     }
     finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[3];
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            }
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -735,42 +652,40 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real rows = (real)whole_of(frame).rows;
     const real eps1 = (real)frame->group[3];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
+            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -778,19 +693,20 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -798,35 +714,31 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) real row_scale_room[ROOM];
+    Reals row_scale_room;
     spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
+    Reals rsqrt_exp_avg_sq_col_room;
+    EACH_TILE {
+        OPEN(grad);
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
-        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), LEVEL, tile);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = OF_ROW(rsqrt_exp_avg_sq_col_at);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -843,79 +755,69 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
     const real one_minus_beta1 = (real)frame->group[5];
-    _Alignas(64) real row_scale_room[ROOM];
+    Reals row_scale_room;
     spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_noise_terms[ROOM];
+    Reals rsqrt_exp_avg_sq_col_room;
+    Reals row_sum_square_noise_terms;
     start_columns(SUM, row_sum_square_noise_terms, ARRAY(BUFFER_row_sum_square_noise), job);
-    _Alignas(64) real column_sum_square_noise_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
+    Reals column_sum_square_noise_terms;
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg);
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
-        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), LEVEL, tile);
         real *row_sum_square_noise_at = columns_of(row_sum_square_noise_terms, band_of(ARRAY(BUFFER_row_sum_square_noise), job), job, tile);
         real column_sum_square_noise = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd reduction(+ : column_sum_square_noise)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real noise = direction - exp_avg;
-                row_sum_square_noise_at[i] = combined(SUM, row_sum_square_noise_at[i], op_square(noise));
-                if (WIDE) column_sum_square_noise += op_square(noise); else column_sum_square_noise_terms[i] = op_square(noise);
+        EACH_ELEMENT(reduction(+ : column_sum_square_noise)) {
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = OF_ROW(rsqrt_exp_avg_sq_col_at);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            real noise = direction - exp_avg;
+
+            row_sum_square_noise_at[i] = combined(SUM, row_sum_square_noise_at[i], op_square(noise));
+            ADD_TO_ROW(column_sum_square_noise, column_sum_square_noise_terms, op_square(noise));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_noise), column_sum_square_noise, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_noise), column_sum_square_noise_terms, job, tile);
+        FINISH_ROWS(column_sum_square_noise, column_sum_square_noise_terms, ARRAY(BUFFER_column_sum_square_noise));
     }
     finish_columns(SUM, row_sum_square_noise_terms, ARRAY(BUFFER_row_sum_square_noise), job);
 }
 
 static void each_column_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real beta3 = (real)frame->group[6];
     const real one_minus_beta3 = (real)frame->group[7];
     const real columns = (real)whole_of(frame).columns;
     const real eps2 = (real)frame->group[8];
-    _Alignas(64) real column_sum_exp_avg_res_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    Reals column_sum_exp_avg_res_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_res_row);
         const real *row_sum_square_noise_at = ARRAY(BUFFER_row_sum_square_noise) + tile.start;
-        real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
-        real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_noise = row_sum_square_noise_at[i];
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
-                exp_avg_res_row_at_2[i] = exp_avg_res_row;
-                column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
-                exp_avg_res_row_at[i] = exp_avg_res_row;
-            }
+        real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_noise = row_sum_square_noise_at[i];
+            real exp_avg_res_row = LOAD(exp_avg_res_row);
+
+            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
+
+            exp_avg_res_row_at[i] = exp_avg_res_row;
+            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+            STORE_REAL(exp_avg_res_row, exp_avg_res_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
@@ -923,42 +825,40 @@ static void each_column_3(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real beta3 = (real)frame->group[6];
     const real one_minus_beta3 = (real)frame->group[7];
     const real rows = (real)whole_of(frame).rows;
     const real eps2 = (real)frame->group[8];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_res_col);
         const real *column_sum_square_noise_at = ARRAY(BUFFER_column_sum_square_noise) + tile.start;
-        real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_noise = column_sum_square_noise_at[i];
-                real exp_avg_res_col = exp_avg_res_col_at[i];
-                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
-                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-                rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
-                exp_avg_res_col_at[i] = exp_avg_res_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_noise = column_sum_square_noise_at[i];
+            real exp_avg_res_col = LOAD(exp_avg_res_col);
+
+            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
+            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+
+            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+            STORE_REAL(exp_avg_res_col, exp_avg_res_col);
         }
     }
 }
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -966,19 +866,20 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_column_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), COLUMN, tile);
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), LEVEL, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_res_row = exp_avg_res_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -986,73 +887,56 @@ static void each_column_4(const Frame *frame, int64_t job_number)
 
 static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
     const real one_minus_beta1 = (real)frame->group[5];
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real row_scale_room[ROOM];
+    Reals row_scale_room;
     spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    _Alignas(64) real row_scale_2_room[ROOM];
+    Reals rsqrt_exp_avg_sq_col_room;
+    Reals row_scale_2_room;
     spread_columns(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job);
-    _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    Reals rsqrt_exp_avg_res_col_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg);
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
-        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), LEVEL, tile);
         const real *row_scale_2_at = columns_of(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job, tile);
-        const real *rsqrt_exp_avg_res_col_at = spread_rows(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real row_scale = row_scale_at[i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-                real row_scale_2 = row_scale_2_at[i];
-                real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * m;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+        const real *rsqrt_exp_avg_res_col_at = spread_rows(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = OF_ROW(rsqrt_exp_avg_sq_col_at);
+            real row_scale_2 = row_scale_2_at[i];
+            real rsqrt_exp_avg_res_col = OF_ROW(rsqrt_exp_avg_res_col_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * m;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 
@@ -1126,9 +1010,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 18, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -1144,61 +1025,54 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[3];
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            }
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1206,42 +1080,40 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real rows = (real)whole_of(frame).rows;
     const real eps1 = (real)frame->group[3];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
+            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -1249,19 +1121,20 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -1269,35 +1142,31 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -1314,20 +1183,16 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_row_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            }
+    BEGIN_JOB(ROW, SPREADING);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1335,15 +1200,15 @@ static void each_row_3(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+    BEGIN_JOB(COLUMN, STREAMING);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+        EACH_ELEMENT() {
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
             rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
         }
     }
@@ -1351,15 +1216,16 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -1367,19 +1233,20 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_row_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -1387,79 +1254,69 @@ static void each_row_4(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
     const real one_minus_beta1 = (real)frame->group[5];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_noise_terms[ROOM];
-    _Alignas(64) real column_sum_square_noise_terms[ROOM];
+    Reals row_sum_square_noise_terms;
+    Reals column_sum_square_noise_terms;
     start_columns(SUM, column_sum_square_noise_terms, ARRAY(BUFFER_column_sum_square_noise), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real row_sum_square_noise = 0;
         real *column_sum_square_noise_at = columns_of(column_sum_square_noise_terms, band_of(ARRAY(BUFFER_column_sum_square_noise), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_noise)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real noise = direction - exp_avg;
-                if (WIDE) row_sum_square_noise += op_square(noise); else row_sum_square_noise_terms[i] = op_square(noise);
-                column_sum_square_noise_at[i] = combined(SUM, column_sum_square_noise_at[i], op_square(noise));
+        EACH_ELEMENT(reduction(+ : row_sum_square_noise)) {
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            real noise = direction - exp_avg;
+
+            ADD_TO_ROW(row_sum_square_noise, row_sum_square_noise_terms, op_square(noise));
+            column_sum_square_noise_at[i] = combined(SUM, column_sum_square_noise_at[i], op_square(noise));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_noise), row_sum_square_noise, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_noise), row_sum_square_noise_terms, job, tile);
+        FINISH_ROWS(row_sum_square_noise, row_sum_square_noise_terms, ARRAY(BUFFER_row_sum_square_noise));
     }
     finish_columns(SUM, column_sum_square_noise_terms, ARRAY(BUFFER_column_sum_square_noise), job);
 }
 
 static void each_row_5(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real beta3 = (real)frame->group[6];
     const real one_minus_beta3 = (real)frame->group[7];
     const real columns = (real)whole_of(frame).columns;
     const real eps2 = (real)frame->group[8];
-    _Alignas(64) real column_sum_exp_avg_res_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_exp_avg_res_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_res_row);
         const real *row_sum_square_noise_at = ARRAY(BUFFER_row_sum_square_noise) + tile.start;
-        real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
-        real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_noise = row_sum_square_noise_at[i];
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
-                exp_avg_res_row_at_2[i] = exp_avg_res_row;
-                column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
-                exp_avg_res_row_at[i] = exp_avg_res_row;
-            }
+        real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_noise = row_sum_square_noise_at[i];
+            real exp_avg_res_row = LOAD(exp_avg_res_row);
+
+            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
+
+            exp_avg_res_row_at[i] = exp_avg_res_row;
+            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+            STORE_REAL(exp_avg_res_row, exp_avg_res_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
@@ -1467,42 +1324,40 @@ static void each_row_5(const Frame *frame, int64_t job_number)
 
 static void each_column_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real beta3 = (real)frame->group[6];
     const real one_minus_beta3 = (real)frame->group[7];
     const real rows = (real)whole_of(frame).rows;
     const real eps2 = (real)frame->group[8];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_res_col);
         const real *column_sum_square_noise_at = ARRAY(BUFFER_column_sum_square_noise) + tile.start;
-        real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_noise = column_sum_square_noise_at[i];
-                real exp_avg_res_col = exp_avg_res_col_at[i];
-                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
-                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-                rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
-                exp_avg_res_col_at[i] = exp_avg_res_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_noise = column_sum_square_noise_at[i];
+            real exp_avg_res_col = LOAD(exp_avg_res_col);
+
+            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
+            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+
+            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+            STORE_REAL(exp_avg_res_col, exp_avg_res_col);
         }
     }
 }
 
 static void each_matrix_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -1510,19 +1365,20 @@ static void each_matrix_3(const Frame *frame, int64_t job_number)
 
 static void each_row_6(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), LEVEL, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_res_row = exp_avg_res_row_at[i];
+
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -1530,73 +1386,56 @@ static void each_row_6(const Frame *frame, int64_t job_number)
 
 static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
     const real one_minus_beta1 = (real)frame->group[5];
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) real row_scale_2_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
+    Reals row_scale_2_room;
+    Reals rsqrt_exp_avg_res_col_room;
     spread_columns(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
+        const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), LEVEL, tile);
         const real *rsqrt_exp_avg_res_col_at = columns_of(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * m;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real row_scale_2 = OF_ROW(row_scale_2_at);
+            real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real m = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * m;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 
@@ -1660,9 +1499,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -1678,23 +1514,21 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[3];
     const real rows = (real)whole_of(frame).rows;
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+    EACH_TILE {
+        OPEN(grad); OPEN_REALS(exp_avg_sq_row); OPEN_REALS(exp_avg_sq_col);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real grad = LOAD(grad);
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1703,10 +1537,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             }
             real row_sum_square_grad = op_square(grad);
             real column_sum_square_grad = op_square(grad);
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
             exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
             real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
             exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
@@ -1715,9 +1547,10 @@ static void each_element(const Frame *frame, int64_t job_number)
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
             sum_square_direction += op_square(direction);
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -1734,7 +1567,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real rows = (real)whole_of(frame).rows;
     const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
@@ -1745,44 +1578,32 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps2 = (real)frame->group[8];
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
-        real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(exp_avg_sq_row); OPEN_REALS(exp_avg_sq_col);
+        OPEN(exp_avg); OPEN_REALS(exp_avg_res_row); OPEN_REALS(exp_avg_res_col); OPEN(param);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_res_row = LOAD(exp_avg_res_row);
+            real exp_avg_res_col = LOAD(exp_avg_res_col);
+            real param = LOAD(param);
+
             real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
@@ -1790,30 +1611,27 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             real noise = direction - exp_avg;
             real row_sum_square_noise = op_square(noise);
             real column_sum_square_noise = op_square(noise);
-            real exp_avg_res_row = exp_avg_res_row_at[i];
             exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_square_noise / columns + eps2);
             real column_sum_exp_avg_res_row = exp_avg_res_row;
-            real exp_avg_res_col = exp_avg_res_col_at[i];
             exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_square_noise / rows + eps2);
             real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
             row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-            real param = LOAD(FORMAT_param, param_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real m = exp_avg * row_scale * rsqrt_exp_avg_res_col;
             if (FLAG_has_weight_decay) {
                 param = param * decay;
             }
             param = param - lr * m;
-            exp_avg_res_row_at[i] = exp_avg_res_row;
-            exp_avg_res_col_at[i] = exp_avg_res_col;
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+
+            STORE_REAL(exp_avg_res_row, exp_avg_res_row);
+            STORE_REAL(exp_avg_res_col, exp_avg_res_col);
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
         }
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(exp_avg); CLOSE(param);
     }
 }
 

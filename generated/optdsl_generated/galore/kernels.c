@@ -18,11 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -53,7 +48,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[3];
     const real beta2 = (real)frame->group[2];
@@ -61,60 +56,38 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real added = (real)SCALARS(BUFFER_added)[0];
     const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real rate = (real)SCALARS(BUFFER_rate)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                real direction = exp_avg / (op_sqrt(exp_avg_sq) + added);
-                if (FLAG_condition) {
-                    param = param * one_minus_lr_times_weight_decay;
-                }
-                param = param - rate * direction;
-                if (FLAG_condition_2) {
-                    param = param * one_minus_lr_times_weight_decay;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+            real direction = exp_avg / (op_sqrt(exp_avg_sq) + added);
+            if (FLAG_condition) {
+                param = param * one_minus_lr_times_weight_decay;
+            }
+            param = param - rate * direction;
+            if (FLAG_condition_2) {
+                param = param * one_minus_lr_times_weight_decay;
+            }
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -140,13 +113,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_5
-#define FORMAT_output_1 FORMAT_6
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -156,41 +122,27 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_projected) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            if (FLAG_is_projected) {
+                STORE(input_1, grad);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -216,13 +168,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_5
-#define FORMAT_output_1 FORMAT_6
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -260,7 +205,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real scale = (real)frame->group[4];
     const real one_minus_beta1 = (real)frame->group[5];
@@ -269,73 +214,52 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real added = (real)SCALARS(BUFFER_added)[0];
     const real one_minus_lr_times_weight_decay = (real)frame->group[9];
     const real rate = (real)SCALARS(BUFFER_rate)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real product_projector_reduced = 0;
-                real direction = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_projected) {
-                    product_projector_reduced = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = scale * product_projector_reduced;
-                } else {
-                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                    direction = exp_avg / (op_sqrt(exp_avg_sq) + added);
-                }
-                if (FLAG_condition_2) {
-                    param = param * one_minus_lr_times_weight_decay;
-                }
-                param = param - rate * direction;
-                if (FLAG_condition_3) {
-                    param = param * one_minus_lr_times_weight_decay;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                if (!FLAG_is_projected) {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(output_1); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real product_projector_reduced = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_projected) {
+                product_projector_reduced = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_is_projected) {
+                direction = scale * product_projector_reduced;
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+                direction = exp_avg / (op_sqrt(exp_avg_sq) + added);
+            }
+            if (FLAG_condition_2) {
+                param = param * one_minus_lr_times_weight_decay;
+            }
+            param = param - rate * direction;
+            if (FLAG_condition_3) {
+                param = param * one_minus_lr_times_weight_decay;
+            }
+
+            STORE(param, param);
+            if (!FLAG_is_projected) {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 

@@ -24,11 +24,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -63,35 +58,30 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real eps1 = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(exp_avg_sq);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             sum_square_param += op_square(param);
             exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
             real direction = grad * op_rsqrt(exp_avg_sq);
+
             sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
@@ -127,7 +117,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
@@ -136,66 +126,44 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real beta1 = (real)frame->group[6];
     const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real exp_avg = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_beta1) {
-                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                }
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
-                real direction = grad * op_rsqrt(exp_avg_sq);
-                real change = change_factor * direction;
-                if (FLAG_has_beta1) {
-                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                    change = exp_avg;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * param_factor;
-                }
-                param = param - change;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                if (FLAG_has_beta1) {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                }
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(exp_avg);
             }
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
+            real direction = grad * op_rsqrt(exp_avg_sq);
+            real change = change_factor * direction;
+            if (FLAG_has_beta1) {
+                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                change = exp_avg;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * param_factor;
+            }
+            param = param - change;
+
+            STORE(param, param);
+            if (FLAG_has_beta1) {
+                STORE(exp_avg, exp_avg);
+            }
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -246,9 +214,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -287,61 +252,54 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[4];
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            }
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -349,42 +307,40 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real rows = (real)whole_of(frame).rows;
     const real eps1 = (real)frame->group[4];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
+            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -392,18 +348,19 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -411,41 +368,34 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(param); OPEN(grad);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                sum_square_param += op_square(param);
-                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            sum_square_param += op_square(param);
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -480,72 +430,55 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
     const real beta1 = (real)frame->group[6];
     const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real exp_avg = 0;
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_beta1) {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                }
-                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                real change = change_factor * direction;
-                if (FLAG_has_beta1) {
-                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                    change = exp_avg;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * param_factor;
-                }
-                param = param - change;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_has_beta1) {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                }
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg = 0;
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(exp_avg);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            real change = change_factor * direction;
+            if (FLAG_has_beta1) {
+                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                change = exp_avg;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * param_factor;
+            }
+            param = param - change;
+
+            STORE(param, param);
+            if (FLAG_has_beta1) {
+                STORE(exp_avg, exp_avg);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 
@@ -610,9 +543,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -651,61 +581,54 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals column_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real column_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : column_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-                if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
+        EACH_ELEMENT(reduction(+ : column_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            ADD_TO_ROW(column_sum_square_grad, column_sum_square_grad_terms, op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(column_sum_square_grad, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad));
     }
     finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[4];
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            }
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -713,42 +636,40 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real rows = (real)whole_of(frame).rows;
     const real eps1 = (real)frame->group[4];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
+            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -756,18 +677,19 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -775,41 +697,34 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) real row_scale_room[ROOM];
+    Reals row_scale_room;
     spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
+    Reals rsqrt_exp_avg_sq_col_room;
+    EACH_TILE {
+        OPEN(param); OPEN(grad);
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
-        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), LEVEL, tile);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                sum_square_param += op_square(param);
-                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = OF_ROW(rsqrt_exp_avg_sq_col_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            sum_square_param += op_square(param);
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -844,72 +759,55 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
     const real beta1 = (real)frame->group[6];
     const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real row_scale_room[ROOM];
+    Reals row_scale_room;
     spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    Reals rsqrt_exp_avg_sq_col_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg);
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
-        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real exp_avg = 0;
-                real row_scale = row_scale_at[i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_beta1) {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                }
-                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                real change = change_factor * direction;
-                if (FLAG_has_beta1) {
-                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                    change = exp_avg;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * param_factor;
-                }
-                param = param - change;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_has_beta1) {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                }
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), LEVEL, tile);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg = 0;
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = OF_ROW(rsqrt_exp_avg_sq_col_at);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(exp_avg);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            real change = change_factor * direction;
+            if (FLAG_has_beta1) {
+                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                change = exp_avg;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * param_factor;
+            }
+            param = param - change;
+
+            STORE(param, param);
+            if (FLAG_has_beta1) {
+                STORE(exp_avg, exp_avg);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 
@@ -974,9 +872,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -1015,61 +910,54 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[4];
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = row_sum_square_grad_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            }
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1077,42 +965,40 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real rows = (real)whole_of(frame).rows;
     const real eps1 = (real)frame->group[4];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = column_sum_square_grad_at[i];
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
-            }
+        EACH_ELEMENT() {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
+            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -1120,18 +1006,19 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -1139,41 +1026,34 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(param); OPEN(grad);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_param += op_square(param);
-                sum_square_direction += op_square(direction);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1208,20 +1088,16 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_row_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            }
+    BEGIN_JOB(ROW, SPREADING);
+    Reals column_sum_exp_avg_sq_row_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
+        real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        EACH_ELEMENT() {
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1229,15 +1105,15 @@ static void each_row_3(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+    BEGIN_JOB(COLUMN, STREAMING);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+        EACH_ELEMENT() {
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+
             rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
         }
     }
@@ -1245,15 +1121,16 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = (real)whole_of(frame).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+
             row_scale_factor_at[i] = row_scale_factor;
         }
     }
@@ -1261,18 +1138,19 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_row_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+    BEGIN_JOB(ROW, SPREADING);
+    Reals row_scale_factor_room;
+    EACH_TILE {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), LEVEL, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_scale_factor = row_scale_factor_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+
             row_scale_at[i] = row_scale;
         }
     }
@@ -1280,72 +1158,55 @@ static void each_row_4(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
     const real beta1 = (real)frame->group[6];
     const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real row_scale_room[ROOM];
-    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    Reals row_scale_room;
+    Reals rsqrt_exp_avg_sq_col_room;
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), LEVEL, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real exp_avg = 0;
-                real row_scale = row_scale_at[WIDE ? 0 : i];
-                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_beta1) {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                }
-                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                real change = change_factor * direction;
-                if (FLAG_has_beta1) {
-                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                    change = exp_avg;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * param_factor;
-                }
-                param = param - change;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_has_beta1) {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                }
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg = 0;
+            real row_scale = OF_ROW(row_scale_at);
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(exp_avg);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            real change = change_factor * direction;
+            if (FLAG_has_beta1) {
+                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                change = exp_avg;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * param_factor;
+            }
+            param = param - change;
+
+            STORE(param, param);
+            if (FLAG_has_beta1) {
+                STORE(exp_avg, exp_avg);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 
@@ -1407,9 +1268,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
@@ -1448,26 +1306,23 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real columns = (real)whole_of(frame).columns;
     const real eps1 = (real)frame->group[4];
     const real rows = (real)whole_of(frame).rows;
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN_REALS(exp_avg_sq_row); OPEN_REALS(exp_avg_sq_col); OPEN(param);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_param, sum_square_direction)) {
+            real grad = LOAD(grad);
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            real param = LOAD(param);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1476,22 +1331,20 @@ static void each_element(const Frame *frame, int64_t job_number)
             }
             real row_sum_square_grad = op_square(grad);
             real column_sum_square_grad = op_square(grad);
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
             exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
             real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
             exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real param = LOAD(FORMAT_param, param_at[i]);
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
+            STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1526,51 +1379,38 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real rows = (real)whole_of(frame).rows;
     const real unscale = (real)frame->group[0];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
     const real beta1 = (real)frame->group[6];
     const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(exp_avg_sq_row); OPEN_REALS(exp_avg_sq_col);
+        OPEN(param); OPEN(exp_avg);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
             real exp_avg = 0;
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            real exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            real exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(exp_avg);
+            }
+
             real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
-            }
-            if (FLAG_has_beta1) {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             }
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
@@ -1583,13 +1423,13 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 param = param * param_factor;
             }
             param = param - change;
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+
+            STORE(param, param);
             if (FLAG_has_beta1) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                STORE(exp_avg, exp_avg);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg);
     }
 }
 

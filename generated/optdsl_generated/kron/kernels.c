@@ -27,13 +27,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 8, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_diagonal FORMAT_2
-#define FORMAT_momentum_buffer FORMAT_3
-#define FORMAT_uniform_0 FORMAT_4
-#define FORMAT_uniform_1 FORMAT_5
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_diagonal) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_uniform_0) && PAIRS(FORMAT_uniform_1))
 #define CALLS_log 1
 #define CALLS_cos 1
 
@@ -67,28 +60,24 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_b1 = (real)frame->group[2];
     const real one_minus_b1_to_step = (real)SCALARS(BUFFER_one_minus_b1_to_step)[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(momentum_buffer);
         real sum_abs_x = 0;
-        #pragma omp simd reduction(+ : sum_abs_x)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_abs_x)) {
+            real grad = LOAD(grad);
+            real momentum_buffer = LOAD(momentum_buffer);
+
             real x = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
             momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
             real direction = momentum_buffer / one_minus_b1_to_step;
             if (FLAG_momentum_into_precond_update) {
@@ -96,6 +85,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             } else {
                 x = grad;
             }
+
             sum_abs_x += op_abs(x);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_abs_x), job, sum_abs_x);
@@ -113,43 +103,35 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const bool diagonal_is_new = (bool)SCALARS(BUFFER_diagonal_is_new)[0];
     const real initial_diagonal = (real)frame->group[1];
     const real one_minus_b1 = (real)frame->group[2];
     const real one_minus_b1_to_step = (real)SCALARS(BUFFER_one_minus_b1_to_step)[0];
     const real x_factor = (real)SCALARS(BUFFER_x_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_diagonal) diagonal_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 65536, *frame->entry->step);
     const uint32_t key_2 = random_key(frame->entry->stream, 65537, *frame->entry->step);
-    _Alignas(64) real amax_first_plus_second_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_diagonal) *diagonal_at = open_tile(diagonal_room, sizeof *diagonal_room, frame, SLOT_diagonal, position, tile.size);
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+    Reals amax_first_plus_second_terms;
+    EACH_TILE {
+        OPEN(grad); OPEN(diagonal); OPEN(momentum_buffer); OPEN_INDICES;
+        EACH_ELEMENT() {
+            real grad = LOAD(grad);
+            real diagonal = LOAD(diagonal);
+            real momentum_buffer = LOAD(momentum_buffer);
+            real uniform = from_uniform(random_word(INDEX, key));
+            real uniform_2 = from_uniform(random_word(INDEX, key_2));
+
             real x = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real diagonal = LOAD(FORMAT_diagonal, diagonal_at[i]);
             diagonal = diagonal_is_new ? initial_diagonal : diagonal;
-            real momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
             momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
             real direction = momentum_buffer / one_minus_b1_to_step;
-            real uniform = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key));
-            real uniform_2 = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_2));
             real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
             if (FLAG_momentum_into_precond_update) {
                 x = direction;
@@ -159,6 +141,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             x = x + x_factor * probe;
             real first = op_square(diagonal * x);
             real second = op_square(probe / diagonal);
+
             amax_first_plus_second_terms[i] = first + second;
         }
         reduce_tensor(AMAX, SCALARS(BUFFER_amax_first_plus_second), job, reduce_run(AMAX, amax_first_plus_second_terms, tile.size));
@@ -175,7 +158,7 @@ static void each_tensor_3(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const bool diagonal_is_new = (bool)SCALARS(BUFFER_diagonal_is_new)[0];
     const real initial_diagonal = (real)frame->group[1];
@@ -184,37 +167,29 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real x_factor = (real)SCALARS(BUFFER_x_factor)[0];
     const real diagonal_factor = (real)SCALARS(BUFFER_diagonal_factor)[0];
     const bool is_due = (bool)SCALARS(BUFFER_is_due)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_diagonal) diagonal_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 65536, *frame->entry->step);
     const uint32_t key_2 = random_key(frame->entry->stream, 65537, *frame->entry->step);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_diagonal) *diagonal_at = open_tile(diagonal_room, sizeof *diagonal_room, frame, SLOT_diagonal, position, tile.size);
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(diagonal); OPEN(momentum_buffer); OPEN_INDICES;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real grad = LOAD(grad);
+            real diagonal = LOAD(diagonal);
+            real momentum_buffer = LOAD(momentum_buffer);
+            real uniform = from_uniform(random_word(INDEX, key));
+            real uniform_2 = from_uniform(random_word(INDEX, key_2));
+
             real x = 0;
             real direction_2 = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real diagonal = LOAD(FORMAT_diagonal, diagonal_at[i]);
             diagonal = diagonal_is_new ? initial_diagonal : diagonal;
-            real momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
             momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
             real direction = momentum_buffer / one_minus_b1_to_step;
-            real uniform = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key));
-            real uniform_2 = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_2));
             real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
             if (FLAG_momentum_into_precond_update) {
                 x = direction;
@@ -233,6 +208,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
             diagonal = is_due ? diagonal_2 : diagonal;
             direction = is_due ? direction_2 : direction;
             direction = diagonal * (diagonal * direction);
+
             sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -250,7 +226,7 @@ static void each_tensor_4(const Frame *frame, int64_t job_number)
 
 static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const bool diagonal_is_new = (bool)SCALARS(BUFFER_diagonal_is_new)[0];
     const real initial_diagonal = (real)frame->group[1];
@@ -260,78 +236,56 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     const real diagonal_factor = (real)SCALARS(BUFFER_diagonal_factor)[0];
     const bool is_due = (bool)SCALARS(BUFFER_is_due)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_diagonal) diagonal_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     const uint32_t key_2 = random_key(frame->entry->stream, 65536, *frame->entry->step);
     const uint32_t key_3 = random_key(frame->entry->stream, 65537, *frame->entry->step);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_diagonal) *diagonal_at = open_tile(diagonal_room, sizeof *diagonal_room, frame, SLOT_diagonal, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_diagonal = 0;
-            uint32_t first_momentum_buffer = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real x = 0;
-                real direction_2 = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real diagonal = LOAD_HALF(FORMAT_diagonal, diagonal_at);
-                diagonal = diagonal_is_new ? initial_diagonal : diagonal;
-                real momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
-                real direction = momentum_buffer / one_minus_b1_to_step;
-                real uniform = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_2));
-                real uniform_2 = from_uniform(random_word(STRIDED ? indices[i] : first_index + i, key_3));
-                real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
-                if (FLAG_momentum_into_precond_update) {
-                    x = direction;
-                } else {
-                    x = grad;
-                }
-                x = x + x_factor * probe;
-                real first = op_square(diagonal * x);
-                real second = op_square(probe / diagonal);
-                real diagonal_2 = diagonal - diagonal_factor * (first - second) * diagonal;
-                if (FLAG_momentum_into_precond_update) {
-                    direction_2 = x;
-                } else {
-                    direction_2 = direction;
-                }
-                diagonal = is_due ? diagonal_2 : diagonal;
-                direction = is_due ? direction_2 : direction;
-                direction = diagonal * (diagonal * direction);
-                param = param - param_factor * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_diagonal, diagonal_at, first_diagonal, diagonal, NOISE(word, SLOT_diagonal));
-                STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(diagonal); OPEN(momentum_buffer);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real diagonal = LOAD(diagonal);
+            real momentum_buffer = LOAD(momentum_buffer);
+            real uniform = from_uniform(random_word(INDEX, key_2));
+            real uniform_2 = from_uniform(random_word(INDEX, key_3));
+
+            real x = 0;
+            real direction_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            diagonal = diagonal_is_new ? initial_diagonal : diagonal;
+            momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
+            real direction = momentum_buffer / one_minus_b1_to_step;
+            real probe = op_sqrt((real)-2.0 * op_log(uniform)) * op_cos((real)6.283185307179586 * uniform_2);
+            if (FLAG_momentum_into_precond_update) {
+                x = direction;
+            } else {
+                x = grad;
+            }
+            x = x + x_factor * probe;
+            real first = op_square(diagonal * x);
+            real second = op_square(probe / diagonal);
+            real diagonal_2 = diagonal - diagonal_factor * (first - second) * diagonal;
+            if (FLAG_momentum_into_precond_update) {
+                direction_2 = x;
+            } else {
+                direction_2 = direction;
+            }
+            diagonal = is_due ? diagonal_2 : diagonal;
+            direction = is_due ? direction_2 : direction;
+            direction = diagonal * (diagonal * direction);
+            param = param - param_factor * direction;
+
+            STORE(param, param);
+            STORE(diagonal, diagonal);
+            STORE(momentum_buffer, momentum_buffer);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(diagonal_room, sizeof *diagonal_room, frame, SLOT_diagonal, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        CLOSE(param); CLOSE(diagonal); CLOSE(momentum_buffer);
     }
 }
 
@@ -373,13 +327,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_input_2 FORMAT_4
-#define FORMAT_output_1 FORMAT_5
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -393,53 +340,33 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_b1 = (real)frame->group[1];
     const real one_minus_b1_to_step = (real)SCALARS(BUFFER_one_minus_b1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            uint32_t first_direction = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
-                real direction = momentum_buffer / one_minus_b1_to_step;
-                if (!FLAG_momentum_into_precond_update) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                }
-                STORE_HALF(FORMAT_input_2, input_2__at, first_direction, direction, NOISE(word, SLOT_input_2));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(momentum_buffer); OPEN(input_1); OPEN(input_2);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            real momentum_buffer = LOAD(momentum_buffer);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
+            real direction = momentum_buffer / one_minus_b1_to_step;
+
+            if (!FLAG_momentum_into_precond_update) {
+                STORE(input_1, grad);
+            }
+            STORE(input_2, direction);
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2);
     }
 }
 
@@ -467,13 +394,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_input_2 FORMAT_4
-#define FORMAT_output_1 FORMAT_5
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -485,15 +405,13 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, STREAMING);
+    EACH_TILE {
+        OPEN(output_1);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real direction = LOAD(FORMAT_output_1, output_1__at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real direction = LOAD(output_1);
+
             sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -511,57 +429,37 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_b1 = (real)frame->group[1];
     const real decay = (real)frame->group[5];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_momentum_buffer = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
-                real direction = LOAD_HALF(FORMAT_output_1, output_1__at);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - param_factor * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer); OPEN(output_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real momentum_buffer = LOAD(momentum_buffer);
+            real direction = LOAD(output_1);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_b1);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - param_factor * direction;
+
+            STORE(param, param);
+            STORE(momentum_buffer, momentum_buffer);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer);
     }
 }
 

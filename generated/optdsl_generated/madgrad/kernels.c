@@ -18,12 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_grad_sum_sq FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_x0 FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_grad_sum_sq) && PAIRS(FORMAT_s) && PAIRS(FORMAT_x0))
 
 #include "tiles.h"
 
@@ -48,7 +42,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const bool x0_is_new = FLAG_has_momentum ? (bool)SCALARS(BUFFER_x0_is_new)[0] : 0;
     const real weight_decay = (real)frame->group[1];
@@ -56,94 +50,69 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real rate_times_sqrt_step = (real)SCALARS(BUFFER_rate_times_sqrt_step)[0];
     const real param_factor = (real)frame->group[4];
     const real one_minus_momentum = (real)frame->group[5];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad_sum_sq) grad_sum_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_x0) x0_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_x0) new_x0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_grad_sum_sq) *grad_sum_sq_at = open_tile(grad_sum_sq_room, sizeof *grad_sum_sq_room, frame, SLOT_grad_sum_sq, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        const STORED(FORMAT_x0) *x0_at = open_tile(x0_room, sizeof *x0_room, frame, SLOT_x0, position, tile.size);
-        STORED(FORMAT_x0) *new_x0_at = x0_is_new ? open_tile(new_x0_room, sizeof *new_x0_room, frame, SLOT_x0, position, tile.size) : new_x0_room;
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param_2 = 0;
-            uint32_t first_grad_sum_sq = 0;
-            uint32_t first_s = 0;
-            uint32_t first_param = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real x0 = 0;
-                real start = 0;
-                real root = 0;
-                bool root_is_zero = 0;
-                real start_term = 0;
-                real param_2 = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real grad_sum_sq = LOAD_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at);
-                real s = LOAD_HALF(FORMAT_s, s_at);
-                if (FLAG_has_momentum) {
-                    x0 = LOAD_HALF(FORMAT_x0, x0_at);
-                    start = x0_is_new ? param : x0;
-                }
-                if (FLAG_not_decouple_decay) {
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                }
-                if (!FLAG_has_momentum) {
-                    root = op_pow_thirds(grad_sum_sq, 1) + eps;
-                    root_is_zero = root == (real)0.0;
-                    start = s / root;
-                    start_term = root_is_zero ? (real)0.0 : start;
-                    start = param + start_term;
-                }
-                grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * op_square(grad);
-                s = s + rate_times_sqrt_step * grad;
-                root = op_pow_thirds(grad_sum_sq, 1) + eps;
-                root_is_zero = root == (real)0.0;
-                real lag = s / root;
-                real lag_term = root_is_zero ? (real)0.0 : lag;
-                lag = param - (start - lag_term);
-                if (FLAG_decouple_decay) {
-                    param_2 = param * param_factor;
-                } else {
-                    param_2 = param;
-                }
-                param_2 = param_2 - one_minus_momentum * lag;
-                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at, first_grad_sum_sq, grad_sum_sq, NOISE(word, SLOT_grad_sum_sq));
-                STORE_HALF(FORMAT_s, s_at, first_s, s, NOISE(word, SLOT_s));
-                if (FLAG_has_momentum) {
-                    STORE_HALF(FORMAT_x0, new_x0_at, first_param, param, NOISE(word, SLOT_x0));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(grad_sum_sq); OPEN(s); OPEN(x0);
+        OPEN_IF(x0_is_new, new_x0, x0);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real x0 = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real grad_sum_sq = LOAD(grad_sum_sq);
+            real s = LOAD(s);
+            if (FLAG_has_momentum) {
+                x0 = LOAD(x0);
+            }
+
+            real start = 0;
+            real root = 0;
+            bool root_is_zero = 0;
+            real start_term = 0;
+            real param_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_momentum) {
+                start = x0_is_new ? param : x0;
+            }
+            if (FLAG_not_decouple_decay) {
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
                 }
             }
+            if (!FLAG_has_momentum) {
+                root = op_pow_thirds(grad_sum_sq, 1) + eps;
+                root_is_zero = root == (real)0.0;
+                start = s / root;
+                start_term = root_is_zero ? (real)0.0 : start;
+                start = param + start_term;
+            }
+            grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * op_square(grad);
+            s = s + rate_times_sqrt_step * grad;
+            root = op_pow_thirds(grad_sum_sq, 1) + eps;
+            root_is_zero = root == (real)0.0;
+            real lag = s / root;
+            real lag_term = root_is_zero ? (real)0.0 : lag;
+            lag = param - (start - lag_term);
+            if (FLAG_decouple_decay) {
+                param_2 = param * param_factor;
+            } else {
+                param_2 = param;
+            }
+            param_2 = param_2 - one_minus_momentum * lag;
+
+            STORE(param, param_2);
+            STORE(grad_sum_sq, grad_sum_sq);
+            STORE(s, s);
+            if (FLAG_has_momentum) {
+                STORE(new_x0, param);
+            }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(grad_sum_sq_room, sizeof *grad_sum_sq_room, frame, SLOT_grad_sum_sq, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        if (x0_is_new) close_tile(new_x0_room, sizeof *new_x0_room, frame, SLOT_x0, position, tile.size, words);
+        CLOSE(param); CLOSE(grad_sum_sq); CLOSE(s); if (x0_is_new) CLOSE(new_x0);
     }
 }
 

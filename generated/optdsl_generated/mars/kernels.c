@@ -19,12 +19,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_last_grad FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_last_grad))
 
 #include "tiles.h"
 
@@ -39,29 +33,28 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real corrected_factor = (real)frame->group[1];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_last_grad) last_grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(last_grad);
         real sum_square_corrected = 0;
-        #pragma omp simd reduction(+ : sum_square_corrected)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_square_corrected)) {
+            real grad = LOAD(grad);
+            real last_grad = LOAD(last_grad);
+
             real corrected = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real last_grad = LOAD(FORMAT_last_grad, last_grad_at[i]);
             if (FLAG_optimize_1d) {
                 corrected = grad + corrected_factor * (grad - last_grad);
+            }
+
+            if (FLAG_optimize_1d) {
                 sum_square_corrected += op_square(corrected);
             }
         }
@@ -81,7 +74,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real corrected_factor = (real)frame->group[1];
     const real corrected_divisor = FLAG_optimize_1d ? (real)SCALARS(BUFFER_corrected_divisor)[0] : 0;
@@ -93,70 +86,44 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[7];
     const real rate = (real)frame->group[9];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_last_grad) last_grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_grad = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real corrected = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real last_grad = LOAD_HALF(FORMAT_last_grad, last_grad_at);
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                if (FLAG_optimize_1d) {
-                    corrected = grad + corrected_factor * (grad - last_grad);
-                    corrected = corrected / corrected_divisor;
-                } else {
-                    corrected = grad;
-                }
-                exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
-                exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
-                if (FLAG_has_decay) {
-                    param = param * one_minus_rate_times_decay;
-                }
-                real denom = op_sqrt(exp_avg_sq + eps_root) + eps;
-                param = param - rate * (param_factor * exp_avg / denom);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_last_grad, last_grad_at, first_grad, grad, NOISE(word, SLOT_last_grad));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(last_grad); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real last_grad = LOAD(last_grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            real corrected = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_optimize_1d) {
+                corrected = grad + corrected_factor * (grad - last_grad);
+                corrected = corrected / corrected_divisor;
+            } else {
+                corrected = grad;
+            }
+            exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
+            exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
+            if (FLAG_has_decay) {
+                param = param * one_minus_rate_times_decay;
+            }
+            real denom = op_sqrt(exp_avg_sq + eps_root) + eps;
+            param = param - rate * (param_factor * exp_avg / denom);
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
+            STORE(last_grad, grad);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(last_grad); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -188,12 +155,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_last_grad FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_last_grad))
 
 #include "tiles.h"
 
@@ -208,27 +169,24 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real corrected_factor = (real)frame->group[1];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_last_grad) last_grad_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(last_grad);
         real sum_square_corrected = 0;
-        #pragma omp simd reduction(+ : sum_square_corrected)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_corrected)) {
+            real grad = LOAD(grad);
+            real last_grad = LOAD(last_grad);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real last_grad = LOAD(FORMAT_last_grad, last_grad_at[i]);
             real corrected = grad + corrected_factor * (grad - last_grad);
+
             sum_square_corrected += op_square(corrected);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_corrected), job, sum_square_corrected);
@@ -244,7 +202,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real corrected_factor = (real)frame->group[1];
     const real corrected_divisor = (real)SCALARS(BUFFER_corrected_divisor)[0];
@@ -256,65 +214,39 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[7];
     const real rate = (real)frame->group[9];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_last_grad) last_grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_grad = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real last_grad = LOAD_HALF(FORMAT_last_grad, last_grad_at);
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                real corrected = grad + corrected_factor * (grad - last_grad);
-                corrected = corrected / corrected_divisor;
-                exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
-                exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
-                if (FLAG_has_decay) {
-                    param = param * one_minus_rate_times_decay;
-                }
-                real denom = op_sqrt(exp_avg_sq + eps_root) + eps;
-                param = param - rate * (param_factor * exp_avg / denom);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_last_grad, last_grad_at, first_grad, grad, NOISE(word, SLOT_last_grad));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(last_grad); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real last_grad = LOAD(last_grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real corrected = grad + corrected_factor * (grad - last_grad);
+            corrected = corrected / corrected_divisor;
+            exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
+            exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
+            if (FLAG_has_decay) {
+                param = param * one_minus_rate_times_decay;
+            }
+            real denom = op_sqrt(exp_avg_sq + eps_root) + eps;
+            param = param - rate * (param_factor * exp_avg / denom);
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
+            STORE(last_grad, grad);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(last_grad); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 

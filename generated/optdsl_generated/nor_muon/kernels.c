@@ -18,11 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -40,7 +35,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_adamw_beta1 = (real)frame->group[2];
@@ -49,57 +44,35 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real denom_divisor = (real)SCALARS(BUFFER_denom_divisor)[0];
     const real adamw_eps = (real)frame->group[5];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                real denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
-                param = param - param_factor * exp_avg / denom;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+            exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+            real denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+            param = param - param_factor * exp_avg / denom;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -125,15 +98,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_input_1 FORMAT_5
-#define FORMAT_input_2 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -143,68 +107,48 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_momentum = (real)frame->group[2];
     const real momentum = (real)frame->group[3];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_direction = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real momentum_buffer = 0;
-                real direction = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    if (FLAG_nesterov) {
-                        direction = op_lerp(grad, momentum_buffer, momentum);
-                    } else {
-                        direction = momentum_buffer;
-                    }
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_param, param, NOISE(word, SLOT_input_1));
-                    STORE_HALF(FORMAT_input_2, input_2__at, first_direction, direction, NOISE(word, SLOT_input_2));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer); OPEN(input_1); OPEN(input_2);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real momentum_buffer = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                if (FLAG_nesterov) {
+                    direction = op_lerp(grad, momentum_buffer, momentum);
+                } else {
+                    direction = momentum_buffer;
                 }
             }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, param);
+                STORE(input_2, direction);
+            }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2);
     }
 }
 
@@ -230,15 +174,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_input_1 FORMAT_5
-#define FORMAT_input_2 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -261,7 +196,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_momentum = (real)frame->group[2];
@@ -271,80 +206,55 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real adamw_eps = (real)frame->group[10];
     const real param_factor = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_momentum_buffer = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real momentum_buffer = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                } else {
-                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    param = LOAD_HALF(FORMAT_output_1, output_1__at);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
-                    param = param - param_factor * exp_avg / denom;
-                }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
-                } else {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real momentum_buffer = 0;
+            real param_2 = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+                param_2 = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                param = param_2;
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(momentum_buffer, momentum_buffer);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -370,13 +280,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -386,31 +289,22 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_momentum = (real)frame->group[2];
     const real momentum = (real)frame->group[3];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(momentum_buffer); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
             real momentum_buffer = 0;
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -418,17 +312,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_is_muon) {
-                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
                 if (FLAG_nesterov) {
                     direction = op_lerp(grad, momentum_buffer, momentum);
                 } else {
                     direction = momentum_buffer;
                 }
-                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, direction);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -452,13 +348,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -468,31 +357,22 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_momentum = (real)frame->group[2];
     const real momentum = (real)frame->group[3];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(momentum_buffer); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
             real momentum_buffer = 0;
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -500,17 +380,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_is_muon) {
-                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
                 if (FLAG_nesterov) {
                     direction = op_lerp(grad, momentum_buffer, momentum);
                 } else {
                     direction = momentum_buffer;
                 }
-                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, direction);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -534,13 +416,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -550,31 +425,22 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_momentum = (real)frame->group[2];
     const real momentum = (real)frame->group[3];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(momentum_buffer); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
             real momentum_buffer = 0;
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -582,17 +448,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_is_muon) {
-                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
                 if (FLAG_nesterov) {
                     direction = op_lerp(grad, momentum_buffer, momentum);
                 } else {
                     direction = momentum_buffer;
                 }
-                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, direction);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -616,13 +484,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -632,31 +493,22 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_momentum = (real)frame->group[2];
     const real momentum = (real)frame->group[3];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(momentum_buffer); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
             real momentum_buffer = 0;
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -664,17 +516,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_is_muon) {
-                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
                 if (FLAG_nesterov) {
                     direction = op_lerp(grad, momentum_buffer, momentum);
                 } else {
                     direction = momentum_buffer;
                 }
-                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+
+            if (FLAG_is_muon) {
+                STORE(input_1, direction);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -710,13 +564,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 8, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -757,58 +604,56 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals row_sum_square_direction_terms;
+    EACH_TILE {
+        OPEN(output_1);
         real row_sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real direction = 0;
-                if (FLAG_is_muon) {
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_direction)) {
+            real direction = 0;
+            if (FLAG_is_muon) {
+                direction = LOAD(output_1);
+            }
+
+            if (FLAG_is_muon) {
+                ADD_TO_ROW(row_sum_square_direction, row_sum_square_direction_terms, op_square(direction));
             }
         }
-        if (FLAG_is_muon) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+        if (FLAG_is_muon) FINISH_ROWS(row_sum_square_direction, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = FLAG_is_muon ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta2 = (real)frame->group[5];
     const real eps = (real)frame->group[6];
-    _Alignas(64) real length_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals length_column_sum_terms;
+    EACH_TILE {
+        OPEN_REALS(second_momentum_buffer);
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
-        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
         real *even_divisor_at = ARRAY(BUFFER_even_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_second_momentum_buffer, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_direction = 0;
-                real second_momentum_buffer = 0;
-                real even_divisor = 0;
-                if (FLAG_is_muon) {
-                    row_sum_square_direction = row_sum_square_direction_at[i];
-                    second_momentum_buffer = second_momentum_buffer_at[i];
-                    second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
-                    even_divisor = op_sqrt(second_momentum_buffer) + eps;
-                    even_divisor_at[i] = even_divisor;
-                    if (!FLAG_update_scale_is_match_rms) {
-                        length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
-                    }
-                    second_momentum_buffer_at[i] = second_momentum_buffer;
+        EACH_ELEMENT() {
+            real row_sum_square_direction = 0;
+            real second_momentum_buffer = 0;
+            if (FLAG_is_muon) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                second_momentum_buffer = LOAD(second_momentum_buffer);
+            }
+
+            real even_divisor = 0;
+            if (FLAG_is_muon) {
+                second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                even_divisor = op_sqrt(second_momentum_buffer) + eps;
+            }
+
+            if (FLAG_is_muon) {
+                even_divisor_at[i] = even_divisor;
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
                 }
+                STORE_REAL(second_momentum_buffer, second_momentum_buffer);
             }
         }
         if (FLAG_is_muon && !FLAG_update_scale_is_match_rms) reduce_rows(SUM, ARRAY(BUFFER_length_column_sum), length_column_sum_terms, job, tile);
@@ -817,53 +662,60 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) real even_divisor_room[ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_even_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals even_divisor_room;
+    Reals row_sum_square_even_terms;
+    EACH_TILE {
+        OPEN(output_1);
+        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), LEVEL, tile) : NULL;
         real row_sum_square_even = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_even)
-            for (int i = from; i < to; i++) {
-                real even_divisor = 0;
-                real direction = 0;
-                real even = 0;
-                if (FLAG_is_muon) {
-                    even_divisor = even_divisor_at[WIDE ? 0 : i];
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    even = direction / even_divisor;
-                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_even)) {
+            real even_divisor = 0;
+            real direction = 0;
+            if (FLAG_is_muon) {
+                even_divisor = OF_ROW(even_divisor_at);
+                direction = LOAD(output_1);
+            }
+
+            real even = 0;
+            if (FLAG_is_muon) {
+                even = direction / even_divisor;
+            }
+
+            if (FLAG_is_muon) {
+                ADD_TO_ROW(row_sum_square_even, row_sum_square_even_terms, op_square(even));
             }
         }
-        if (FLAG_is_muon) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+        if (FLAG_is_muon) FINISH_ROWS(row_sum_square_even, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even));
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real length_factor = FLAG_is_muon && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length_factor)[0] : 0;
     const real length = FLAG_is_muon && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *length_column_sum_at = ARRAY(BUFFER_length_column_sum) + tile.start;
         real *length_2_at = ARRAY(BUFFER_length_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real length_2 = 0;
+        EACH_ELEMENT() {
             real length_column_sum = 0;
+            if (FLAG_is_muon) {
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum = length_column_sum_at[i];
+                }
+            }
+
+            real length_2 = 0;
             if (FLAG_is_muon) {
                 if (FLAG_update_scale_is_match_rms) {
                     length_2 = length;
                 } else {
-                    length_column_sum = length_column_sum_at[i];
                     length_2 = length_factor * op_sqrt(length_column_sum);
                 }
+            }
+
+            if (FLAG_is_muon) {
                 length_2_at[i] = length_2;
             }
         }
@@ -872,15 +724,17 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real param_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals param_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_even = 0;
             if (FLAG_is_muon) {
                 row_sum_square_even = row_sum_square_even_at[i];
+            }
+
+            if (FLAG_is_muon) {
                 param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
             }
         }
@@ -890,21 +744,26 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real eps = (real)frame->group[6];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *length_at = ARRAY(BUFFER_length_2) + tile.start;
         const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
         real *param_factor_at = ARRAY(BUFFER_param_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real length = 0;
             real param_column_sum = 0;
-            real param_factor = 0;
             if (FLAG_is_muon) {
                 length = length_at[i];
                 param_column_sum = param_column_sum_at[i];
+            }
+
+            real param_factor = 0;
+            if (FLAG_is_muon) {
                 param_factor = length / (op_sqrt(param_column_sum) + eps);
+            }
+
+            if (FLAG_is_muon) {
                 param_factor_at[i] = param_factor;
             }
         }
@@ -913,7 +772,7 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_momentum = (real)frame->group[2];
@@ -924,94 +783,67 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real adamw_eps = (real)frame->group[13];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real even_divisor_room[ROOM];
-    _Alignas(64) real param_factor_room[ROOM];
+    Reals even_divisor_room;
+    Reals param_factor_room;
     const real *param_factor_at = FLAG_is_muon ? spread_matrices(param_factor_room, ARRAY(BUFFER_param_factor_2), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real even_divisor = 0;
-                real param_factor = 0;
-                real momentum_buffer = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real direction = 0;
-                real even = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    even_divisor = even_divisor_at[WIDE ? 0 : i];
-                    param_factor = param_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
-                } else {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    even = direction / even_divisor;
-                    param = param - lr * (even * param_factor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
-                } else {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), LEVEL, tile) : NULL;
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real even_divisor = 0;
+            real param_factor = 0;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                even_divisor = OF_ROW(even_divisor_at);
+                param_factor = param_factor_at[i];
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+                direction = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                even = direction / even_divisor;
+                param = param - lr * (even * param_factor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(momentum_buffer, momentum_buffer);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1065,13 +897,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 8, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -1112,23 +937,20 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals row_sum_square_direction_terms;
     if (FLAG_is_muon) start_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    EACH_TILE {
+        OPEN(output_1);
         real *row_sum_square_direction_at = columns_of(row_sum_square_direction_terms, band_of(ARRAY(BUFFER_row_sum_square_direction), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real direction = 0;
-                if (FLAG_is_muon) {
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
-                }
+        EACH_ELEMENT() {
+            real direction = 0;
+            if (FLAG_is_muon) {
+                direction = LOAD(output_1);
+            }
+
+            if (FLAG_is_muon) {
+                row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
             }
         }
     }
@@ -1137,34 +959,35 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real columns = FLAG_is_muon ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta2 = (real)frame->group[5];
     const real eps = (real)frame->group[6];
-    _Alignas(64) real length_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    Reals length_column_sum_terms;
+    EACH_TILE {
+        OPEN_REALS(second_momentum_buffer);
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
-        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
         real *even_divisor_at = ARRAY(BUFFER_even_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_second_momentum_buffer, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_direction = 0;
-                real second_momentum_buffer = 0;
-                real even_divisor = 0;
-                if (FLAG_is_muon) {
-                    row_sum_square_direction = row_sum_square_direction_at[i];
-                    second_momentum_buffer = second_momentum_buffer_at[i];
-                    second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
-                    even_divisor = op_sqrt(second_momentum_buffer) + eps;
-                    even_divisor_at[i] = even_divisor;
-                    if (!FLAG_update_scale_is_match_rms) {
-                        length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
-                    }
-                    second_momentum_buffer_at[i] = second_momentum_buffer;
+        EACH_ELEMENT() {
+            real row_sum_square_direction = 0;
+            real second_momentum_buffer = 0;
+            if (FLAG_is_muon) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                second_momentum_buffer = LOAD(second_momentum_buffer);
+            }
+
+            real even_divisor = 0;
+            if (FLAG_is_muon) {
+                second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                even_divisor = op_sqrt(second_momentum_buffer) + eps;
+            }
+
+            if (FLAG_is_muon) {
+                even_divisor_at[i] = even_divisor;
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
                 }
+                STORE_REAL(second_momentum_buffer, second_momentum_buffer);
             }
         }
         if (FLAG_is_muon && !FLAG_update_scale_is_match_rms) reduce_rows(SUM, ARRAY(BUFFER_length_column_sum), length_column_sum_terms, job, tile);
@@ -1173,30 +996,30 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) real even_divisor_room[ROOM];
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals even_divisor_room;
     if (FLAG_is_muon) spread_columns(even_divisor_room, ARRAY(BUFFER_even_divisor), job);
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    Reals row_sum_square_even_terms;
     if (FLAG_is_muon) start_columns(SUM, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
+    EACH_TILE {
+        OPEN(output_1);
         const real *even_divisor_at = columns_of(even_divisor_room, ARRAY(BUFFER_even_divisor), job, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         real *row_sum_square_even_at = columns_of(row_sum_square_even_terms, band_of(ARRAY(BUFFER_row_sum_square_even), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real even_divisor = 0;
-                real direction = 0;
-                real even = 0;
-                if (FLAG_is_muon) {
-                    even_divisor = even_divisor_at[i];
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    even = direction / even_divisor;
-                    row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
-                }
+        EACH_ELEMENT() {
+            real even_divisor = 0;
+            real direction = 0;
+            if (FLAG_is_muon) {
+                even_divisor = even_divisor_at[i];
+                direction = LOAD(output_1);
+            }
+
+            real even = 0;
+            if (FLAG_is_muon) {
+                even = direction / even_divisor;
+            }
+
+            if (FLAG_is_muon) {
+                row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
             }
         }
     }
@@ -1205,23 +1028,30 @@ static void each_element_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real length_factor = FLAG_is_muon && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length_factor)[0] : 0;
     const real length = FLAG_is_muon && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *length_column_sum_at = ARRAY(BUFFER_length_column_sum) + tile.start;
         real *length_2_at = ARRAY(BUFFER_length_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real length_2 = 0;
+        EACH_ELEMENT() {
             real length_column_sum = 0;
+            if (FLAG_is_muon) {
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum = length_column_sum_at[i];
+                }
+            }
+
+            real length_2 = 0;
             if (FLAG_is_muon) {
                 if (FLAG_update_scale_is_match_rms) {
                     length_2 = length;
                 } else {
-                    length_column_sum = length_column_sum_at[i];
                     length_2 = length_factor * op_sqrt(length_column_sum);
                 }
+            }
+
+            if (FLAG_is_muon) {
                 length_2_at[i] = length_2;
             }
         }
@@ -1230,15 +1060,17 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real param_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals param_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_even = 0;
             if (FLAG_is_muon) {
                 row_sum_square_even = row_sum_square_even_at[i];
+            }
+
+            if (FLAG_is_muon) {
                 param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
             }
         }
@@ -1248,21 +1080,26 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real eps = (real)frame->group[6];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *length_at = ARRAY(BUFFER_length_2) + tile.start;
         const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
         real *param_factor_at = ARRAY(BUFFER_param_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real length = 0;
             real param_column_sum = 0;
-            real param_factor = 0;
             if (FLAG_is_muon) {
                 length = length_at[i];
                 param_column_sum = param_column_sum_at[i];
+            }
+
+            real param_factor = 0;
+            if (FLAG_is_muon) {
                 param_factor = length / (op_sqrt(param_column_sum) + eps);
+            }
+
+            if (FLAG_is_muon) {
                 param_factor_at[i] = param_factor;
             }
         }
@@ -1271,7 +1108,7 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_momentum = (real)frame->group[2];
@@ -1282,95 +1119,68 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real adamw_eps = (real)frame->group[13];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real even_divisor_room[ROOM];
+    Reals even_divisor_room;
     if (FLAG_is_muon) spread_columns(even_divisor_room, ARRAY(BUFFER_even_divisor), job);
-    _Alignas(64) real param_factor_room[ROOM];
+    Reals param_factor_room;
     const real *param_factor_at = FLAG_is_muon ? spread_matrices(param_factor_room, ARRAY(BUFFER_param_factor_2), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
         const real *even_divisor_at = columns_of(even_divisor_room, ARRAY(BUFFER_even_divisor), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real even_divisor = 0;
-                real param_factor = 0;
-                real momentum_buffer = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real direction = 0;
-                real even = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    even_divisor = even_divisor_at[i];
-                    param_factor = param_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
-                } else {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    even = direction / even_divisor;
-                    param = param - lr * (even * param_factor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
-                } else {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real even_divisor = 0;
+            real param_factor = 0;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                even_divisor = even_divisor_at[i];
+                param_factor = param_factor_at[i];
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+                direction = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                even = direction / even_divisor;
+                param = param - lr * (even * param_factor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(momentum_buffer, momentum_buffer);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1424,13 +1234,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -1471,58 +1274,56 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals row_sum_square_direction_terms;
+    EACH_TILE {
+        OPEN(output_1);
         real row_sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real direction = 0;
-                if (FLAG_is_muon) {
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_direction)) {
+            real direction = 0;
+            if (FLAG_is_muon) {
+                direction = LOAD(output_1);
+            }
+
+            if (FLAG_is_muon) {
+                ADD_TO_ROW(row_sum_square_direction, row_sum_square_direction_terms, op_square(direction));
             }
         }
-        if (FLAG_is_muon) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+        if (FLAG_is_muon) FINISH_ROWS(row_sum_square_direction, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = FLAG_is_muon ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta2 = (real)frame->group[5];
     const real eps = (real)frame->group[6];
-    _Alignas(64) real length_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals length_column_sum_terms;
+    EACH_TILE {
+        OPEN_REALS(second_momentum_buffer);
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
-        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
         real *even_divisor_at = ARRAY(BUFFER_even_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_second_momentum_buffer, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_direction = 0;
-                real second_momentum_buffer = 0;
-                real even_divisor = 0;
-                if (FLAG_is_muon) {
-                    row_sum_square_direction = row_sum_square_direction_at[i];
-                    second_momentum_buffer = second_momentum_buffer_at[i];
-                    second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
-                    even_divisor = op_sqrt(second_momentum_buffer) + eps;
-                    even_divisor_at[i] = even_divisor;
-                    if (!FLAG_update_scale_is_match_rms) {
-                        length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
-                    }
-                    second_momentum_buffer_at[i] = second_momentum_buffer;
+        EACH_ELEMENT() {
+            real row_sum_square_direction = 0;
+            real second_momentum_buffer = 0;
+            if (FLAG_is_muon) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                second_momentum_buffer = LOAD(second_momentum_buffer);
+            }
+
+            real even_divisor = 0;
+            if (FLAG_is_muon) {
+                second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                even_divisor = op_sqrt(second_momentum_buffer) + eps;
+            }
+
+            if (FLAG_is_muon) {
+                even_divisor_at[i] = even_divisor;
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
                 }
+                STORE_REAL(second_momentum_buffer, second_momentum_buffer);
             }
         }
         if (FLAG_is_muon && !FLAG_update_scale_is_match_rms) reduce_rows(SUM, ARRAY(BUFFER_length_column_sum), length_column_sum_terms, job, tile);
@@ -1531,53 +1332,60 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) real even_divisor_room[ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_even_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals even_divisor_room;
+    Reals row_sum_square_even_terms;
+    EACH_TILE {
+        OPEN(output_1);
+        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), LEVEL, tile) : NULL;
         real row_sum_square_even = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_even)
-            for (int i = from; i < to; i++) {
-                real even_divisor = 0;
-                real direction = 0;
-                real even = 0;
-                if (FLAG_is_muon) {
-                    even_divisor = even_divisor_at[WIDE ? 0 : i];
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    even = direction / even_divisor;
-                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_even)) {
+            real even_divisor = 0;
+            real direction = 0;
+            if (FLAG_is_muon) {
+                even_divisor = OF_ROW(even_divisor_at);
+                direction = LOAD(output_1);
+            }
+
+            real even = 0;
+            if (FLAG_is_muon) {
+                even = direction / even_divisor;
+            }
+
+            if (FLAG_is_muon) {
+                ADD_TO_ROW(row_sum_square_even, row_sum_square_even_terms, op_square(even));
             }
         }
-        if (FLAG_is_muon) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+        if (FLAG_is_muon) FINISH_ROWS(row_sum_square_even, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even));
     }
 }
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real length_factor = FLAG_is_muon && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length_factor)[0] : 0;
     const real length = FLAG_is_muon && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *length_column_sum_at = ARRAY(BUFFER_length_column_sum) + tile.start;
         real *length_2_at = ARRAY(BUFFER_length_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real length_2 = 0;
+        EACH_ELEMENT() {
             real length_column_sum = 0;
+            if (FLAG_is_muon) {
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum = length_column_sum_at[i];
+                }
+            }
+
+            real length_2 = 0;
             if (FLAG_is_muon) {
                 if (FLAG_update_scale_is_match_rms) {
                     length_2 = length;
                 } else {
-                    length_column_sum = length_column_sum_at[i];
                     length_2 = length_factor * op_sqrt(length_column_sum);
                 }
+            }
+
+            if (FLAG_is_muon) {
                 length_2_at[i] = length_2;
             }
         }
@@ -1586,15 +1394,17 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real param_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals param_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_even = 0;
             if (FLAG_is_muon) {
                 row_sum_square_even = row_sum_square_even_at[i];
+            }
+
+            if (FLAG_is_muon) {
                 param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
             }
         }
@@ -1604,21 +1414,26 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real eps = (real)frame->group[6];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *length_at = ARRAY(BUFFER_length_2) + tile.start;
         const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
         real *param_factor_at = ARRAY(BUFFER_param_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real length = 0;
             real param_column_sum = 0;
-            real param_factor = 0;
             if (FLAG_is_muon) {
                 length = length_at[i];
                 param_column_sum = param_column_sum_at[i];
+            }
+
+            real param_factor = 0;
+            if (FLAG_is_muon) {
                 param_factor = length / (op_sqrt(param_column_sum) + eps);
+            }
+
+            if (FLAG_is_muon) {
                 param_factor_at[i] = param_factor;
             }
         }
@@ -1627,7 +1442,7 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real decay = (real)frame->group[1];
     const real one_minus_momentum = (real)frame->group[2];
@@ -1638,94 +1453,67 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real adamw_eps = (real)frame->group[13];
     const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real even_divisor_room[ROOM];
-    _Alignas(64) real param_factor_room[ROOM];
+    Reals even_divisor_room;
+    Reals param_factor_room;
     const real *param_factor_at = FLAG_is_muon ? spread_matrices(param_factor_room, ARRAY(BUFFER_param_factor_2), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real even_divisor = 0;
-                real param_factor = 0;
-                real momentum_buffer = 0;
-                real exp_avg = 0;
-                real exp_avg_sq = 0;
-                real direction = 0;
-                real even = 0;
-                real denom = 0;
-                if (FLAG_is_muon) {
-                    even_divisor = even_divisor_at[WIDE ? 0 : i];
-                    param_factor = param_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
-                } else {
-                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                if (FLAG_is_muon) {
-                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                    direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                    even = direction / even_divisor;
-                    param = param - lr * (even * param_factor);
-                } else {
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
-                    exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
-                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
-                    param = param - param_factor_2 * exp_avg / denom;
-                }
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                if (FLAG_is_muon) {
-                    momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
-                } else {
-                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer); OPEN(output_1); OPEN(exp_avg);
+        OPEN(exp_avg_sq);
+        const real *even_divisor_at = FLAG_is_muon ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), LEVEL, tile) : NULL;
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real even_divisor = 0;
+            real param_factor = 0;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                even_divisor = OF_ROW(even_divisor_at);
+                param_factor = param_factor_at[i];
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+                direction = LOAD(output_1);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real even = 0;
+            real denom = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            if (FLAG_is_muon) {
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                even = direction / even_divisor;
+                param = param - lr * (even * param_factor);
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(momentum_buffer, momentum_buffer);
+            } else {
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1772,13 +1560,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define FORMAT_exp_avg FORMAT_4
-#define FORMAT_exp_avg_sq FORMAT_5
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_output_1 FORMAT_7
 
 #include "tiles.h"
 
@@ -1819,7 +1600,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real columns = FLAG_is_muon ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta2 = (real)frame->group[5];
     const real eps = (real)frame->group[6];
@@ -1834,50 +1615,42 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real one_minus_adamw_beta2 = (real)frame->group[12];
     const real denom_divisor = !FLAG_is_muon ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
     const real adamw_eps = (real)frame->group[13];
-    const real param_factor_2 = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const real param_factor = !FLAG_is_muon ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(output_1); OPEN_REALS(second_momentum_buffer); OPEN(param);
+        OPEN(momentum_buffer); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
             real direction = 0;
-            real row_sum_square_direction = 0;
             real second_momentum_buffer = 0;
+            real momentum_buffer = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_is_muon) {
+                direction = LOAD(output_1);
+                second_momentum_buffer = LOAD(second_momentum_buffer);
+            }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_is_muon) {
+                momentum_buffer = LOAD(momentum_buffer);
+            } else {
+                exp_avg = LOAD(exp_avg);
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real row_sum_square_direction = 0;
             real even_divisor = 0;
             real length_column_sum = 0;
             real even = 0;
             real row_sum_square_even = 0;
             real length_2 = 0;
             real param_column_sum = 0;
-            real param_factor = 0;
-            real momentum_buffer = 0;
-            real exp_avg = 0;
-            real exp_avg_sq = 0;
+            real param_factor_2 = 0;
             real denom = 0;
             if (FLAG_is_muon) {
-                direction = LOAD(FORMAT_output_1, output_1__at[i]);
                 row_sum_square_direction = op_square(direction);
-                second_momentum_buffer = second_momentum_buffer_at[i];
                 second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
                 even_divisor = op_sqrt(second_momentum_buffer) + eps;
                 if (!FLAG_update_scale_is_match_rms) {
@@ -1891,47 +1664,39 @@ static void each_element(const Frame *frame, int64_t job_number)
                     length_2 = length_factor * op_sqrt(length_column_sum);
                 }
                 param_column_sum = op_square(op_sqrt(row_sum_square_even));
-                param_factor = length_2 / (op_sqrt(param_column_sum) + eps);
+                param_factor_2 = length_2 / (op_sqrt(param_column_sum) + eps);
             }
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            if (FLAG_is_muon) {
-                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
-            } else {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            }
             if (FLAG_has_weight_decay) {
                 param = param * decay;
             }
             if (FLAG_is_muon) {
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                param = param - lr * (even * param_factor);
-                second_momentum_buffer_at[i] = second_momentum_buffer;
+                param = param - lr * (even * param_factor_2);
             } else {
                 exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
                 exp_avg_sq = adamw_beta2 * exp_avg_sq + one_minus_adamw_beta2 * op_square(grad);
                 denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
-                param = param - param_factor_2 * exp_avg / denom;
+                param = param - param_factor * exp_avg / denom;
             }
-            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+
             if (FLAG_is_muon) {
-                momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+                STORE_REAL(second_momentum_buffer, second_momentum_buffer);
+            }
+            STORE(param, param);
+            if (FLAG_is_muon) {
+                STORE(momentum_buffer, momentum_buffer);
             } else {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                STORE(exp_avg, exp_avg);
+                STORE(exp_avg_sq, exp_avg_sq);
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 

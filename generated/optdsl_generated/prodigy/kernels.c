@@ -25,15 +25,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_exp_avg FORMAT_5
-#define FORMAT_high_0 FORMAT_6
-#define FORMAT_low_0 FORMAT_7
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_p0) && PAIRS(FORMAT_s) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_high_0) && PAIRS(FORMAT_low_0))
 
 #include "tiles.h"
 
@@ -84,7 +75,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real slice_p = (real)frame->group[4];
@@ -101,111 +92,84 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real d_times_eps = (real)SCALARS(BUFFER_d_times_eps)[0];
     const bool has_denominator = (bool)SCALARS(BUFFER_has_denominator)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param_2 = 0;
-            uint32_t first_param = 0;
-            uint32_t first_s = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_exp_avg = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real exp_avg = 0;
-                real high = 0;
-                real dividend = 0;
-                real low = 0;
-                bool x_test = 0;
-                real x = 0;
-                real param_2 = 0;
-                real chosen = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real s = LOAD_HALF(FORMAT_s, s_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                if (FLAG_has_beta1) {
-                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                }
-                if (FLAG_not_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                }
-                if (FLAG_condition) {
-                    high = from_high(STRIDED ? indices[i] : first_index + i);
-                    dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                    low = from_low(STRIDED ? indices[i] : first_index + i);
-                    dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                    x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                    x = x_test ? grad : (real)0.0;
-                } else {
-                    x = grad;
-                }
-                bool sample_test = op_abs(x) < (real)INFINITY;
-                /* A bad element counts as zero in both sums. Leaving its past out of only the denominator would */
-                /* inflate d. */
-                real sample = sample_test ? x : (real)0.0;
-                if (FLAG_has_lr) {
-                    if (FLAG_has_beta1) {
-                        exp_avg = beta1 * exp_avg + d_times_one_minus_beta1 * grad;
-                    }
-                    exp_avg_sq = beta2 * exp_avg_sq + d_times_d_times_one_minus_beta2 * op_square(grad);
-                    s = memory * s + s_factor * sample;
-                }
-                if (FLAG_condition_2) {
-                    param_2 = param * param_factor;
-                } else {
-                    param_2 = param;
-                }
-                if (FLAG_has_beta1) {
-                    chosen = exp_avg;
-                } else {
-                    chosen = d * grad;
-                }
-                param_2 = param_2 - rate * chosen / (op_sqrt(exp_avg_sq) + d_times_eps);
-                param_2 = has_denominator ? param_2 : param;
-                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, NOISE(word, SLOT_p0));
-                STORE_HALF(FORMAT_s, s_at, first_s, s, NOISE(word, SLOT_s));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                if (FLAG_has_beta1) {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(exp_avg);
+        OPEN_IF(p0_is_new, new_p0, p0);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg = 0;
+            real high = 0;
+            real low = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real s = LOAD(s);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(exp_avg);
+            }
+            if (FLAG_condition) {
+                high = from_high(INDEX);
+                low = from_low(INDEX);
+            }
+
+            real dividend = 0;
+            bool x_test = 0;
+            real x = 0;
+            real param_2 = 0;
+            real chosen = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_not_decouple) {
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
                 }
             }
+            if (FLAG_condition) {
+                dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
+                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+                x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+                x = x_test ? grad : (real)0.0;
+            } else {
+                x = grad;
+            }
+            bool sample_test = op_abs(x) < (real)INFINITY;
+            /* A bad element counts as zero in both sums. Leaving its past out of only the denominator would */
+            /* inflate d. */
+            real sample = sample_test ? x : (real)0.0;
+            if (FLAG_has_lr) {
+                if (FLAG_has_beta1) {
+                    exp_avg = beta1 * exp_avg + d_times_one_minus_beta1 * grad;
+                }
+                exp_avg_sq = beta2 * exp_avg_sq + d_times_d_times_one_minus_beta2 * op_square(grad);
+                s = memory * s + s_factor * sample;
+            }
+            if (FLAG_condition_2) {
+                param_2 = param * param_factor;
+            } else {
+                param_2 = param;
+            }
+            if (FLAG_has_beta1) {
+                chosen = exp_avg;
+            } else {
+                chosen = d * grad;
+            }
+            param_2 = param_2 - rate * chosen / (op_sqrt(exp_avg_sq) + d_times_eps);
+            param_2 = has_denominator ? param_2 : param;
+
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
+            STORE(exp_avg_sq, exp_avg_sq);
+            if (FLAG_has_beta1) {
+                STORE(exp_avg, exp_avg);
+            }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(exp_avg); if (p0_is_new) CLOSE(new_p0);
     }
 }
 

@@ -31,15 +31,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_z FORMAT_5
-#define FORMAT_high_0 FORMAT_6
-#define FORMAT_low_0 FORMAT_7
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_p0) && PAIRS(FORMAT_s) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_z) && PAIRS(FORMAT_high_0) && PAIRS(FORMAT_low_0))
 #define CALLS_atan2 1
 
 #include "tiles.h"
@@ -86,31 +77,27 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
     const real one_minus_beta = (real)SCALARS(BUFFER_one_minus_beta)[0];
     const real direction_factor = (real)frame->group[4];
     const real d_times_eps = !FLAG_eps_is_none ? (real)SCALARS(BUFFER_d_times_eps)[0] : 0;
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg_sq);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real grad = LOAD(grad);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             real x = d * grad;
             exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
             real denom = op_sqrt(exp_avg_sq);
@@ -119,6 +106,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             } else {
                 direction = d * grad / (denom + d_times_eps);
             }
+
             if (FLAG_condition) {
                 sum_square_direction += op_square(direction);
             }
@@ -140,7 +128,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const bool z_is_new = (bool)SCALARS(BUFFER_z_is_new)[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
@@ -159,88 +147,59 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real share = (real)SCALARS(BUFFER_share)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param_2 = 0;
-            uint32_t first_param = 0;
-            uint32_t first_s = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_z = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real s = LOAD_HALF(FORMAT_s, s_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                real z = LOAD_HALF(FORMAT_z, z_at);
-                z = z_is_new ? param : z;
-                real x = d * grad;
-                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                real denom = op_sqrt(exp_avg_sq);
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition) {
-                    direction = direction * direction_factor_2;
-                }
-                real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                real low = from_low(STRIDED ? indices[i] : first_index + i);
-                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                x = x_test ? grad : (real)0.0;
-                bool sample_test = op_abs(x) < (real)INFINITY;
-                real sample_factor = sample_test ? x : (real)0.0;
-                real sample = d_times_d_times_rsqrt_d0 * sample_factor;
-                real s_2 = memory * s + sample;
-                s = condition ? s_2 : s;
-                direction = rate * direction + decay * param;
-                real param_2 = op_lerp(param, z, share) + param_factor * direction;
-                z = z - direction;
-                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, NOISE(word, SLOT_p0));
-                STORE_HALF(FORMAT_s, s_at, first_s, s, NOISE(word, SLOT_s));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                STORE_HALF(FORMAT_z, z_at, first_z, z, NOISE(word, SLOT_z));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(z);
+        OPEN_IF(p0_is_new, new_p0, p0);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real s = LOAD(s);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            real z = LOAD(z);
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            z = z_is_new ? param : z;
+            real x = d * grad;
+            exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+            real denom = op_sqrt(exp_avg_sq);
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+            if (FLAG_condition) {
+                direction = direction * direction_factor_2;
+            }
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
+            dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+            bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+            x = x_test ? grad : (real)0.0;
+            bool sample_test = op_abs(x) < (real)INFINITY;
+            real sample_factor = sample_test ? x : (real)0.0;
+            real sample = d_times_d_times_rsqrt_d0 * sample_factor;
+            real s_2 = memory * s + sample;
+            s = condition ? s_2 : s;
+            direction = rate * direction + decay * param;
+            real param_2 = op_lerp(param, z, share) + param_factor * direction;
+            z = z - direction;
+
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
+            STORE(exp_avg_sq, exp_avg_sq);
+            STORE(z, z);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
     }
 }
 
@@ -281,17 +240,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_z FORMAT_5
-#define FORMAT_high_0 FORMAT_6
-#define FORMAT_low_0 FORMAT_7
-#define FORMAT_input_1 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_p0) && PAIRS(FORMAT_s) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_z) && PAIRS(FORMAT_high_0) && PAIRS(FORMAT_low_0) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -301,41 +249,27 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            if (FLAG_condition) {
+                STORE(input_1, grad);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -374,17 +308,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_4
-#define FORMAT_z FORMAT_5
-#define FORMAT_high_0 FORMAT_6
-#define FORMAT_low_0 FORMAT_7
-#define FORMAT_input_1 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_p0) && PAIRS(FORMAT_s) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_z) && PAIRS(FORMAT_high_0) && PAIRS(FORMAT_low_0) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 #define CALLS_atan2 1
 
 #include "tiles.h"
@@ -434,39 +357,35 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
     const real one_minus_beta = !FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
     const real direction_factor = (real)frame->group[6];
     const real d_times_eps = !FLAG_eps_is_none ? (real)SCALARS(BUFFER_d_times_eps)[0] : 0;
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(output_1); OPEN(exp_avg_sq);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
             real denom = 0;
             real exp_avg_sq = 0;
+            real grad = LOAD(grad);
+            if (FLAG_condition) {
+                denom = LOAD(output_1);
+            } else {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
             real x = 0;
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            if (FLAG_condition) {
-                denom = LOAD(FORMAT_output_1, output_1__at[i]);
-            } else {
-                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+            if (!FLAG_condition) {
                 x = d * grad;
                 exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
                 denom = op_sqrt(exp_avg_sq);
@@ -476,6 +395,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             } else {
                 direction = d * grad / (denom + d_times_eps);
             }
+
             if (FLAG_condition_2) {
                 sum_square_direction += op_square(direction);
             }
@@ -497,7 +417,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const bool z_is_new = (bool)SCALARS(BUFFER_z_is_new)[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
@@ -516,101 +436,71 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real share = (real)SCALARS(BUFFER_share)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param_2 = 0;
-            uint32_t first_param = 0;
-            uint32_t first_s = 0;
-            uint32_t first_exp_avg_sq = 0;
-            uint32_t first_z = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                real x = 0;
-                real direction = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real s = LOAD_HALF(FORMAT_s, s_at);
-                if (!FLAG_condition) {
-                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                }
-                real z = LOAD_HALF(FORMAT_z, z_at);
-                z = z_is_new ? param : z;
-                if (FLAG_condition) {
-                    denom = LOAD_HALF(FORMAT_output_1, output_1__at);
-                } else {
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    direction = direction * direction_factor_2;
-                }
-                real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                real low = from_low(STRIDED ? indices[i] : first_index + i);
-                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                x = x_test ? grad : (real)0.0;
-                bool sample_test = op_abs(x) < (real)INFINITY;
-                real sample_factor = sample_test ? x : (real)0.0;
-                real sample = d_times_d_times_rsqrt_d0 * sample_factor;
-                real s_2 = memory * s + sample;
-                s = condition ? s_2 : s;
-                direction = rate * direction + decay * param;
-                real param_2 = op_lerp(param, z, share) + param_factor * direction;
-                z = z - direction;
-                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, NOISE(word, SLOT_p0));
-                STORE_HALF(FORMAT_s, s_at, first_s, s, NOISE(word, SLOT_s));
-                if (!FLAG_condition) {
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
-                STORE_HALF(FORMAT_z, z_at, first_z, z, NOISE(word, SLOT_z));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(z); OPEN(output_1);
+        OPEN_IF(p0_is_new, new_p0, p0);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg_sq = 0;
+            real denom = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real s = LOAD(s);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
             }
+            real z = LOAD(z);
+            if (FLAG_condition) {
+                denom = LOAD(output_1);
+            }
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            z = z_is_new ? param : z;
+            if (!FLAG_condition) {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+            if (FLAG_condition_2) {
+                direction = direction * direction_factor_2;
+            }
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
+            dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+            bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+            x = x_test ? grad : (real)0.0;
+            bool sample_test = op_abs(x) < (real)INFINITY;
+            real sample_factor = sample_test ? x : (real)0.0;
+            real sample = d_times_d_times_rsqrt_d0 * sample_factor;
+            real s_2 = memory * s + sample;
+            s = condition ? s_2 : s;
+            direction = rate * direction + decay * param;
+            real param_2 = op_lerp(param, z, share) + param_factor * direction;
+            z = z - direction;
+
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
+            if (!FLAG_condition) {
+                STORE(exp_avg_sq, exp_avg_sq);
+            }
+            STORE(z, z);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
     }
 }
 
@@ -677,14 +567,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_6
-#define FORMAT_z FORMAT_7
-#define FORMAT_high_0 FORMAT_8
-#define FORMAT_low_0 FORMAT_9
 #define CALLS_atan2 1
 
 #include "tiles.h"
@@ -744,71 +626,68 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     if (FLAG_condition) start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                    column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            if (FLAG_condition) {
+                ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
         }
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     if (FLAG_condition) finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    _Alignas(64) real column_sum_rows_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_rows_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *sqrt_rows_at = ARRAY(BUFFER_sqrt_rows) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = 0;
-                real exp_avg_sq_row = 0;
-                real x = 0;
-                real sqrt_rows = 0;
-                if (FLAG_condition) {
-                    row_sum_square_grad = row_sum_square_grad_at[i];
-                    exp_avg_sq_row = exp_avg_sq_row_at[i];
-                    x = d_times_d * (row_sum_square_grad / columns);
-                    exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = exp_avg_sq_row;
-                    }
-                    sqrt_rows = op_sqrt(exp_avg_sq_row);
-                    sqrt_rows_at[i] = sqrt_rows;
-                    exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = 0;
+            real exp_avg_sq_row = 0;
+            if (FLAG_condition) {
+                row_sum_square_grad = row_sum_square_grad_at[i];
+                exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            }
+
+            real x = 0;
+            real sqrt_rows = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (row_sum_square_grad / columns);
+                exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
+                if (!FLAG_scale_test) {
+                    column_sum_rows_terms[i] = exp_avg_sq_row;
                 }
+                sqrt_rows = op_sqrt(exp_avg_sq_row);
+            }
+
+            if (FLAG_condition) {
+                sqrt_rows_at[i] = sqrt_rows;
+                STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
             }
         }
         if (FLAG_condition && !FLAG_scale_test) reduce_rows(SUM, ARRAY(BUFFER_column_sum_rows), column_sum_rows_terms, job, tile);
@@ -817,30 +696,31 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = 0;
-                real exp_avg_sq_col = 0;
-                real x = 0;
-                if (FLAG_condition) {
-                    column_sum_square_grad = column_sum_square_grad_at[i];
-                    exp_avg_sq_col = exp_avg_sq_col_at[i];
-                    x = d_times_d * (column_sum_square_grad / rows);
-                    exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
-                    exp_avg_sq_col_at[i] = exp_avg_sq_col;
-                }
+        real *exp_avg_sq_col_at = ARRAY(BUFFER_columns_2) + tile.start;
+        EACH_ELEMENT() {
+            real column_sum_square_grad = 0;
+            real exp_avg_sq_col = 0;
+            if (FLAG_condition) {
+                column_sum_square_grad = column_sum_square_grad_at[i];
+                exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            }
+
+            real x = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (column_sum_square_grad / rows);
+                exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
+            }
+
+            if (FLAG_condition) {
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+                STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
             }
         }
     }
@@ -848,19 +728,28 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_rows_at = ARRAY(BUFFER_column_sum_rows) + tile.start;
         real *column_sum_rows_over_rows_at = ARRAY(BUFFER_column_sum_rows_over_rows) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_rows = 0;
-            real column_sum_rows_over_rows = 0;
             if (FLAG_condition) {
                 if (!FLAG_scale_test) {
                     column_sum_rows = column_sum_rows_at[i];
+                }
+            }
+
+            real column_sum_rows_over_rows = 0;
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows = column_sum_rows / rows;
+                }
+            }
+
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows_at[i] = column_sum_rows_over_rows;
                 }
             }
@@ -870,27 +759,34 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real column_sum_rows_over_rows_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals column_sum_rows_over_rows_room;
+    EACH_TILE {
         const real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
-        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), COLUMN, tile) : NULL;
+        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), LEVEL, tile) : NULL;
         real *denom_factor_at = ARRAY(BUFFER_denom_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real columns = 0;
-            real scale = 0;
             real column_sum_rows_over_rows = 0;
-            real denom_factor = 0;
             if (FLAG_condition) {
                 columns = columns_at[i];
+                if (!FLAG_scale_test) {
+                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
+                }
+            }
+
+            real scale = 0;
+            real denom_factor = 0;
+            if (FLAG_condition) {
                 if (FLAG_scale_test) {
                     scale = columns;
                 } else {
-                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
                     scale = column_sum_rows_over_rows;
                 }
                 denom_factor = op_sqrt(columns / (scale + (real)1e-30));
+            }
+
+            if (FLAG_condition) {
                 denom_factor_at[i] = denom_factor;
             }
         }
@@ -899,63 +795,58 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
     const real one_minus_beta = !FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta_2)[0] : 0;
     const real direction_factor = (real)frame->group[6];
     const real d_times_eps = !FLAG_eps_is_none ? (real)SCALARS(BUFFER_d_times_eps)[0] : 0;
-    _Alignas(64) real sqrt_rows_room[ROOM];
-    _Alignas(64) real denom_factor_room[ROOM];
+    Reals sqrt_rows_room;
+    Reals denom_factor_room;
     if (FLAG_condition) spread_columns(denom_factor_room, ARRAY(BUFFER_denom_factor), job);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), ELEMENT, tile) : NULL;
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg_sq);
+        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), LEVEL, tile) : NULL;
         const real *denom_factor_at = columns_of(denom_factor_room, ARRAY(BUFFER_denom_factor), job, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real sqrt_rows = 0;
-                real denom_factor = 0;
-                real denom = 0;
-                real exp_avg_sq = 0;
-                real x = 0;
-                real direction = 0;
-                if (FLAG_condition) {
-                    sqrt_rows = sqrt_rows_at[WIDE ? 0 : i];
-                    denom_factor = denom_factor_at[i];
-                }
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    denom = sqrt_rows * denom_factor;
-                } else {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    sum_square_direction += op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real sqrt_rows = 0;
+            real denom_factor = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_condition) {
+                sqrt_rows = OF_ROW(sqrt_rows_at);
+                denom_factor = denom_factor_at[i];
+            }
+            real grad = LOAD(grad);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real denom = 0;
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                denom = sqrt_rows * denom_factor;
+            } else {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+
+            if (FLAG_condition_2) {
+                sum_square_direction += op_square(direction);
             }
         }
         if (FLAG_condition_2) reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -975,7 +866,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const bool z_is_new = (bool)SCALARS(BUFFER_z_is_new)[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
@@ -994,108 +885,81 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real share = (real)SCALARS(BUFFER_share)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_rows_room[ROOM];
-    _Alignas(64) real denom_factor_room[ROOM];
+    Reals sqrt_rows_room;
+    Reals denom_factor_room;
     if (FLAG_condition) spread_columns(denom_factor_room, ARRAY(BUFFER_denom_factor), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), ELEMENT, tile) : NULL;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(z);
+        OPEN_IF(p0_is_new, new_p0, p0);
+        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), LEVEL, tile) : NULL;
         const real *denom_factor_at = columns_of(denom_factor_room, ARRAY(BUFFER_denom_factor), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_z, sizeof(STORED(FORMAT_z)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_rows = 0;
-                real denom_factor = 0;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                real x = 0;
-                real direction = 0;
-                if (FLAG_condition) {
-                    sqrt_rows = sqrt_rows_at[WIDE ? 0 : i];
-                    denom_factor = denom_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real s = LOAD(FORMAT_s, s_at[i]);
-                if (!FLAG_condition) {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                real z = LOAD(FORMAT_z, z_at[i]);
-                z = z_is_new ? param : z;
-                if (FLAG_condition) {
-                    denom = sqrt_rows * denom_factor;
-                } else {
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    direction = direction * direction_factor_2;
-                }
-                real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                real low = from_low(STRIDED ? indices[i] : first_index + i);
-                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                x = x_test ? grad : (real)0.0;
-                bool sample_test = op_abs(x) < (real)INFINITY;
-                real sample_factor = sample_test ? x : (real)0.0;
-                real sample = d_times_d_times_rsqrt_d0 * sample_factor;
-                real s_2 = memory * s + sample;
-                s = condition ? s_2 : s;
-                direction = rate * direction + decay * param;
-                real param_2 = op_lerp(param, z, share) + param_factor * direction;
-                z = z - direction;
-                param_at[i] = STORE(FORMAT_param, param_2, NOISE(word, SLOT_param));
-                new_p0_at[i] = STORE(FORMAT_p0, param, NOISE(word, SLOT_p0));
-                s_at[i] = STORE(FORMAT_s, s, NOISE(word, SLOT_s));
-                if (!FLAG_condition) {
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
-                z_at[i] = STORE(FORMAT_z, z, NOISE(word, SLOT_z));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_rows = 0;
+            real denom_factor = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_condition) {
+                sqrt_rows = OF_ROW(sqrt_rows_at);
+                denom_factor = denom_factor_at[i];
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real s = LOAD(s);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+            real z = LOAD(z);
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
+            real denom = 0;
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            z = z_is_new ? param : z;
+            if (FLAG_condition) {
+                denom = sqrt_rows * denom_factor;
+            } else {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+            if (FLAG_condition_2) {
+                direction = direction * direction_factor_2;
+            }
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
+            dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+            bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+            x = x_test ? grad : (real)0.0;
+            bool sample_test = op_abs(x) < (real)INFINITY;
+            real sample_factor = sample_test ? x : (real)0.0;
+            real sample = d_times_d_times_rsqrt_d0 * sample_factor;
+            real s_2 = memory * s + sample;
+            s = condition ? s_2 : s;
+            direction = rate * direction + decay * param;
+            real param_2 = op_lerp(param, z, share) + param_factor * direction;
+            z = z - direction;
+
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
+            if (!FLAG_condition) {
+                STORE(exp_avg_sq, exp_avg_sq);
+            }
+            STORE(z, z);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
     }
 }
 
@@ -1178,14 +1042,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_6
-#define FORMAT_z FORMAT_7
-#define FORMAT_high_0 FORMAT_8
-#define FORMAT_low_0 FORMAT_9
 #define CALLS_atan2 1
 
 #include "tiles.h"
@@ -1245,71 +1101,68 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
     if (FLAG_condition) start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    Reals column_sum_square_grad_terms;
+    EACH_TILE {
+        OPEN(grad);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real column_sum_square_grad = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : column_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-                    if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
-                }
+        EACH_ELEMENT(reduction(+ : column_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            if (FLAG_condition) {
+                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+                ADD_TO_ROW(column_sum_square_grad, column_sum_square_grad_terms, op_square(grad));
             }
         }
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
+        if (FLAG_condition) FINISH_ROWS(column_sum_square_grad, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad));
     }
     if (FLAG_condition) finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    _Alignas(64) real column_sum_rows_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    Reals column_sum_rows_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *sqrt_rows_at = ARRAY(BUFFER_sqrt_rows) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = 0;
-                real exp_avg_sq_row = 0;
-                real x = 0;
-                real sqrt_rows = 0;
-                if (FLAG_condition) {
-                    row_sum_square_grad = row_sum_square_grad_at[i];
-                    exp_avg_sq_row = exp_avg_sq_row_at[i];
-                    x = d_times_d * (row_sum_square_grad / columns);
-                    exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = exp_avg_sq_row;
-                    }
-                    sqrt_rows = op_sqrt(exp_avg_sq_row);
-                    sqrt_rows_at[i] = sqrt_rows;
-                    exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = 0;
+            real exp_avg_sq_row = 0;
+            if (FLAG_condition) {
+                row_sum_square_grad = row_sum_square_grad_at[i];
+                exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            }
+
+            real x = 0;
+            real sqrt_rows = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (row_sum_square_grad / columns);
+                exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
+                if (!FLAG_scale_test) {
+                    column_sum_rows_terms[i] = exp_avg_sq_row;
                 }
+                sqrt_rows = op_sqrt(exp_avg_sq_row);
+            }
+
+            if (FLAG_condition) {
+                sqrt_rows_at[i] = sqrt_rows;
+                STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
             }
         }
         if (FLAG_condition && !FLAG_scale_test) reduce_rows(SUM, ARRAY(BUFFER_column_sum_rows), column_sum_rows_terms, job, tile);
@@ -1318,30 +1171,31 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = 0;
-                real exp_avg_sq_col = 0;
-                real x = 0;
-                if (FLAG_condition) {
-                    column_sum_square_grad = column_sum_square_grad_at[i];
-                    exp_avg_sq_col = exp_avg_sq_col_at[i];
-                    x = d_times_d * (column_sum_square_grad / rows);
-                    exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
-                    exp_avg_sq_col_at[i] = exp_avg_sq_col;
-                }
+        real *exp_avg_sq_col_at = ARRAY(BUFFER_columns_2) + tile.start;
+        EACH_ELEMENT() {
+            real column_sum_square_grad = 0;
+            real exp_avg_sq_col = 0;
+            if (FLAG_condition) {
+                column_sum_square_grad = column_sum_square_grad_at[i];
+                exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            }
+
+            real x = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (column_sum_square_grad / rows);
+                exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
+            }
+
+            if (FLAG_condition) {
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+                STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
             }
         }
     }
@@ -1349,19 +1203,28 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_rows_at = ARRAY(BUFFER_column_sum_rows) + tile.start;
         real *column_sum_rows_over_rows_at = ARRAY(BUFFER_column_sum_rows_over_rows) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_rows = 0;
-            real column_sum_rows_over_rows = 0;
             if (FLAG_condition) {
                 if (!FLAG_scale_test) {
                     column_sum_rows = column_sum_rows_at[i];
+                }
+            }
+
+            real column_sum_rows_over_rows = 0;
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows = column_sum_rows / rows;
+                }
+            }
+
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows_at[i] = column_sum_rows_over_rows;
                 }
             }
@@ -1371,27 +1234,34 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real column_sum_rows_over_rows_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals column_sum_rows_over_rows_room;
+    EACH_TILE {
         const real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
-        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), ROW, tile) : NULL;
+        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), LEVEL, tile) : NULL;
         real *denom_factor_at = ARRAY(BUFFER_denom_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real columns = 0;
-            real scale = 0;
             real column_sum_rows_over_rows = 0;
-            real denom_factor = 0;
             if (FLAG_condition) {
                 columns = columns_at[i];
+                if (!FLAG_scale_test) {
+                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
+                }
+            }
+
+            real scale = 0;
+            real denom_factor = 0;
+            if (FLAG_condition) {
                 if (FLAG_scale_test) {
                     scale = columns;
                 } else {
-                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
                     scale = column_sum_rows_over_rows;
                 }
                 denom_factor = op_sqrt(columns / (scale + (real)1e-30));
+            }
+
+            if (FLAG_condition) {
                 denom_factor_at[i] = denom_factor;
             }
         }
@@ -1400,63 +1270,58 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
     const real one_minus_beta = !FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta_2)[0] : 0;
     const real direction_factor = (real)frame->group[6];
     const real d_times_eps = !FLAG_eps_is_none ? (real)SCALARS(BUFFER_d_times_eps)[0] : 0;
-    _Alignas(64) real sqrt_rows_room[ROOM];
+    Reals sqrt_rows_room;
     if (FLAG_condition) spread_columns(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), job);
-    _Alignas(64) real denom_factor_room[ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
+    Reals denom_factor_room;
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg_sq);
         const real *sqrt_rows_at = columns_of(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), job, tile);
-        const real *denom_factor_at = FLAG_condition ? spread_rows(denom_factor_room, ARRAY(BUFFER_denom_factor), ELEMENT, tile) : NULL;
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const real *denom_factor_at = FLAG_condition ? spread_rows(denom_factor_room, ARRAY(BUFFER_denom_factor), LEVEL, tile) : NULL;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real sqrt_rows = 0;
-                real denom_factor = 0;
-                real denom = 0;
-                real exp_avg_sq = 0;
-                real x = 0;
-                real direction = 0;
-                if (FLAG_condition) {
-                    sqrt_rows = sqrt_rows_at[i];
-                    denom_factor = denom_factor_at[WIDE ? 0 : i];
-                }
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    denom = sqrt_rows * denom_factor;
-                } else {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    sum_square_direction += op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real sqrt_rows = 0;
+            real denom_factor = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_condition) {
+                sqrt_rows = sqrt_rows_at[i];
+                denom_factor = OF_ROW(denom_factor_at);
+            }
+            real grad = LOAD(grad);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real denom = 0;
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                denom = sqrt_rows * denom_factor;
+            } else {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+
+            if (FLAG_condition_2) {
+                sum_square_direction += op_square(direction);
             }
         }
         if (FLAG_condition_2) reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1476,7 +1341,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const bool z_is_new = (bool)SCALARS(BUFFER_z_is_new)[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
@@ -1495,108 +1360,81 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real share = (real)SCALARS(BUFFER_share)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_rows_room[ROOM];
+    Reals sqrt_rows_room;
     if (FLAG_condition) spread_columns(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), job);
-    _Alignas(64) real denom_factor_room[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    Reals denom_factor_room;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(z);
+        OPEN_IF(p0_is_new, new_p0, p0);
         const real *sqrt_rows_at = columns_of(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), job, tile);
-        const real *denom_factor_at = FLAG_condition ? spread_rows(denom_factor_room, ARRAY(BUFFER_denom_factor), ELEMENT, tile) : NULL;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_z, sizeof(STORED(FORMAT_z)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_rows = 0;
-                real denom_factor = 0;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                real x = 0;
-                real direction = 0;
-                if (FLAG_condition) {
-                    sqrt_rows = sqrt_rows_at[i];
-                    denom_factor = denom_factor_at[WIDE ? 0 : i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real s = LOAD(FORMAT_s, s_at[i]);
-                if (!FLAG_condition) {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                real z = LOAD(FORMAT_z, z_at[i]);
-                z = z_is_new ? param : z;
-                if (FLAG_condition) {
-                    denom = sqrt_rows * denom_factor;
-                } else {
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    direction = direction * direction_factor_2;
-                }
-                real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                real low = from_low(STRIDED ? indices[i] : first_index + i);
-                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                x = x_test ? grad : (real)0.0;
-                bool sample_test = op_abs(x) < (real)INFINITY;
-                real sample_factor = sample_test ? x : (real)0.0;
-                real sample = d_times_d_times_rsqrt_d0 * sample_factor;
-                real s_2 = memory * s + sample;
-                s = condition ? s_2 : s;
-                direction = rate * direction + decay * param;
-                real param_2 = op_lerp(param, z, share) + param_factor * direction;
-                z = z - direction;
-                param_at[i] = STORE(FORMAT_param, param_2, NOISE(word, SLOT_param));
-                new_p0_at[i] = STORE(FORMAT_p0, param, NOISE(word, SLOT_p0));
-                s_at[i] = STORE(FORMAT_s, s, NOISE(word, SLOT_s));
-                if (!FLAG_condition) {
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
-                z_at[i] = STORE(FORMAT_z, z, NOISE(word, SLOT_z));
+        const real *denom_factor_at = FLAG_condition ? spread_rows(denom_factor_room, ARRAY(BUFFER_denom_factor), LEVEL, tile) : NULL;
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_rows = 0;
+            real denom_factor = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_condition) {
+                sqrt_rows = sqrt_rows_at[i];
+                denom_factor = OF_ROW(denom_factor_at);
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real s = LOAD(s);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+            real z = LOAD(z);
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
+            real denom = 0;
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            z = z_is_new ? param : z;
+            if (FLAG_condition) {
+                denom = sqrt_rows * denom_factor;
+            } else {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+            if (FLAG_condition_2) {
+                direction = direction * direction_factor_2;
+            }
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
+            dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+            bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+            x = x_test ? grad : (real)0.0;
+            bool sample_test = op_abs(x) < (real)INFINITY;
+            real sample_factor = sample_test ? x : (real)0.0;
+            real sample = d_times_d_times_rsqrt_d0 * sample_factor;
+            real s_2 = memory * s + sample;
+            s = condition ? s_2 : s;
+            direction = rate * direction + decay * param;
+            real param_2 = op_lerp(param, z, share) + param_factor * direction;
+            z = z - direction;
+
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
+            if (!FLAG_condition) {
+                STORE(exp_avg_sq, exp_avg_sq);
+            }
+            STORE(z, z);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
     }
 }
 
@@ -1679,14 +1517,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_6
-#define FORMAT_z FORMAT_7
-#define FORMAT_high_0 FORMAT_8
-#define FORMAT_low_0 FORMAT_9
 #define CALLS_atan2 1
 
 #include "tiles.h"
@@ -1746,70 +1576,67 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     if (FLAG_condition) start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                    column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            if (FLAG_condition) {
+                ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
         }
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     if (FLAG_condition) finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    _Alignas(64) real column_sum_rows_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_rows_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *sqrt_rows_at = ARRAY(BUFFER_sqrt_rows) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = 0;
-                real exp_avg_sq_row = 0;
-                real x = 0;
-                real sqrt_rows = 0;
-                if (FLAG_condition) {
-                    row_sum_square_grad = row_sum_square_grad_at[i];
-                    exp_avg_sq_row = exp_avg_sq_row_at[i];
-                    x = d_times_d * (row_sum_square_grad / columns);
-                    exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = exp_avg_sq_row;
-                    }
-                    sqrt_rows = op_sqrt(exp_avg_sq_row);
-                    sqrt_rows_at[i] = sqrt_rows;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = 0;
+            real exp_avg_sq_row = 0;
+            if (FLAG_condition) {
+                row_sum_square_grad = row_sum_square_grad_at[i];
+                exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            }
+
+            real x = 0;
+            real sqrt_rows = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (row_sum_square_grad / columns);
+                exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
+                if (!FLAG_scale_test) {
+                    column_sum_rows_terms[i] = exp_avg_sq_row;
                 }
+                sqrt_rows = op_sqrt(exp_avg_sq_row);
+            }
+
+            if (FLAG_condition) {
+                sqrt_rows_at[i] = sqrt_rows;
             }
         }
         if (FLAG_condition && !FLAG_scale_test) reduce_rows(SUM, ARRAY(BUFFER_column_sum_rows), column_sum_rows_terms, job, tile);
@@ -1818,29 +1645,30 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = 0;
-                real exp_avg_sq_col = 0;
-                real x = 0;
-                if (FLAG_condition) {
-                    column_sum_square_grad = column_sum_square_grad_at[i];
-                    exp_avg_sq_col = exp_avg_sq_col_at[i];
-                    x = d_times_d * (column_sum_square_grad / rows);
-                    exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
-                }
+        real *exp_avg_sq_col_at = ARRAY(BUFFER_columns_2) + tile.start;
+        EACH_ELEMENT() {
+            real column_sum_square_grad = 0;
+            real exp_avg_sq_col = 0;
+            if (FLAG_condition) {
+                column_sum_square_grad = column_sum_square_grad_at[i];
+                exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            }
+
+            real x = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (column_sum_square_grad / rows);
+                exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
+            }
+
+            if (FLAG_condition) {
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
             }
         }
     }
@@ -1848,19 +1676,28 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_rows_at = ARRAY(BUFFER_column_sum_rows) + tile.start;
         real *column_sum_rows_over_rows_at = ARRAY(BUFFER_column_sum_rows_over_rows) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_rows = 0;
-            real column_sum_rows_over_rows = 0;
             if (FLAG_condition) {
                 if (!FLAG_scale_test) {
                     column_sum_rows = column_sum_rows_at[i];
+                }
+            }
+
+            real column_sum_rows_over_rows = 0;
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows = column_sum_rows / rows;
+                }
+            }
+
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows_at[i] = column_sum_rows_over_rows;
                 }
             }
@@ -1870,27 +1707,34 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real column_sum_rows_over_rows_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals column_sum_rows_over_rows_room;
+    EACH_TILE {
         const real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
-        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), COLUMN, tile) : NULL;
+        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), LEVEL, tile) : NULL;
         real *denom_factor_at = ARRAY(BUFFER_denom_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real columns = 0;
-            real scale = 0;
             real column_sum_rows_over_rows = 0;
-            real denom_factor = 0;
             if (FLAG_condition) {
                 columns = columns_at[i];
+                if (!FLAG_scale_test) {
+                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
+                }
+            }
+
+            real scale = 0;
+            real denom_factor = 0;
+            if (FLAG_condition) {
                 if (FLAG_scale_test) {
                     scale = columns;
                 } else {
-                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
                     scale = column_sum_rows_over_rows;
                 }
                 denom_factor = op_sqrt(columns / (scale + (real)1e-30));
+            }
+
+            if (FLAG_condition) {
                 denom_factor_at[i] = denom_factor;
             }
         }
@@ -1899,63 +1743,58 @@ static void each_column_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
     const real beta = (real)SCALARS(BUFFER_beta)[0];
     const real one_minus_beta = !FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta_2)[0] : 0;
     const real direction_factor = (real)frame->group[6];
     const real d_times_eps = !FLAG_eps_is_none ? (real)SCALARS(BUFFER_d_times_eps)[0] : 0;
-    _Alignas(64) real sqrt_rows_room[ROOM];
-    _Alignas(64) real denom_factor_room[ROOM];
+    Reals sqrt_rows_room;
+    Reals denom_factor_room;
     if (FLAG_condition) spread_columns(denom_factor_room, ARRAY(BUFFER_denom_factor), job);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), ELEMENT, tile) : NULL;
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg_sq);
+        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), LEVEL, tile) : NULL;
         const real *denom_factor_at = columns_of(denom_factor_room, ARRAY(BUFFER_denom_factor), job, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real sqrt_rows = 0;
-                real denom_factor = 0;
-                real denom = 0;
-                real exp_avg_sq = 0;
-                real x = 0;
-                real direction = 0;
-                if (FLAG_condition) {
-                    sqrt_rows = sqrt_rows_at[WIDE ? 0 : i];
-                    denom_factor = denom_factor_at[i];
-                }
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    denom = sqrt_rows * denom_factor;
-                } else {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    sum_square_direction += op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real sqrt_rows = 0;
+            real denom_factor = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_condition) {
+                sqrt_rows = OF_ROW(sqrt_rows_at);
+                denom_factor = denom_factor_at[i];
+            }
+            real grad = LOAD(grad);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
+            real denom = 0;
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                denom = sqrt_rows * denom_factor;
+            } else {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+
+            if (FLAG_condition_2) {
+                sum_square_direction += op_square(direction);
             }
         }
         if (FLAG_condition_2) reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1975,71 +1814,68 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_grad_terms[ROOM];
-    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    Reals row_sum_square_grad_terms;
+    Reals column_sum_square_grad_terms;
     if (FLAG_condition) start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+    EACH_TILE {
+        OPEN(grad);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_grad)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_condition) {
-                    if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-                    column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_grad)) {
+            real grad = LOAD(grad);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            if (FLAG_condition) {
+                ADD_TO_ROW(row_sum_square_grad, row_sum_square_grad_terms, op_square(grad));
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
         }
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_grad, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad));
     }
     if (FLAG_condition) finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
 static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    _Alignas(64) real column_sum_rows_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ROW, tile);
+    Reals column_sum_rows_terms;
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_row);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *sqrt_rows_at = ARRAY(BUFFER_sqrt_rows) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_sum_square_grad = 0;
-                real exp_avg_sq_row = 0;
-                real x = 0;
-                real sqrt_rows = 0;
-                if (FLAG_condition) {
-                    row_sum_square_grad = row_sum_square_grad_at[i];
-                    exp_avg_sq_row = exp_avg_sq_row_at[i];
-                    x = d_times_d * (row_sum_square_grad / columns);
-                    exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
-                    if (!FLAG_scale_test) {
-                        column_sum_rows_terms[i] = exp_avg_sq_row;
-                    }
-                    sqrt_rows = op_sqrt(exp_avg_sq_row);
-                    sqrt_rows_at[i] = sqrt_rows;
-                    exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        EACH_ELEMENT() {
+            real row_sum_square_grad = 0;
+            real exp_avg_sq_row = 0;
+            if (FLAG_condition) {
+                row_sum_square_grad = row_sum_square_grad_at[i];
+                exp_avg_sq_row = LOAD(exp_avg_sq_row);
+            }
+
+            real x = 0;
+            real sqrt_rows = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (row_sum_square_grad / columns);
+                exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
+                if (!FLAG_scale_test) {
+                    column_sum_rows_terms[i] = exp_avg_sq_row;
                 }
+                sqrt_rows = op_sqrt(exp_avg_sq_row);
+            }
+
+            if (FLAG_condition) {
+                sqrt_rows_at[i] = sqrt_rows;
+                STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
             }
         }
         if (FLAG_condition && !FLAG_scale_test) reduce_rows(SUM, ARRAY(BUFFER_column_sum_rows), column_sum_rows_terms, job, tile);
@@ -2048,30 +1884,31 @@ static void each_row_2(const Frame *frame, int64_t job_number)
 
 static void each_column_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real one_minus_beta = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, COLUMN, tile);
+    EACH_TILE {
+        OPEN_REALS(exp_avg_sq_col);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *exp_avg_sq_col_at_2 = ARRAY(BUFFER_columns_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_square_grad = 0;
-                real exp_avg_sq_col = 0;
-                real x = 0;
-                if (FLAG_condition) {
-                    column_sum_square_grad = column_sum_square_grad_at[i];
-                    exp_avg_sq_col = exp_avg_sq_col_at[i];
-                    x = d_times_d * (column_sum_square_grad / rows);
-                    exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
-                    exp_avg_sq_col_at_2[i] = exp_avg_sq_col;
-                    exp_avg_sq_col_at[i] = exp_avg_sq_col;
-                }
+        real *exp_avg_sq_col_at = ARRAY(BUFFER_columns_2) + tile.start;
+        EACH_ELEMENT() {
+            real column_sum_square_grad = 0;
+            real exp_avg_sq_col = 0;
+            if (FLAG_condition) {
+                column_sum_square_grad = column_sum_square_grad_at[i];
+                exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            }
+
+            real x = 0;
+            if (FLAG_condition) {
+                x = d_times_d * (column_sum_square_grad / rows);
+                exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
+            }
+
+            if (FLAG_condition) {
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+                STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
             }
         }
     }
@@ -2079,19 +1916,28 @@ static void each_column_3(const Frame *frame, int64_t job_number)
 
 static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_condition ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_rows_at = ARRAY(BUFFER_column_sum_rows) + tile.start;
         real *column_sum_rows_over_rows_at = ARRAY(BUFFER_column_sum_rows_over_rows) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_rows = 0;
-            real column_sum_rows_over_rows = 0;
             if (FLAG_condition) {
                 if (!FLAG_scale_test) {
                     column_sum_rows = column_sum_rows_at[i];
+                }
+            }
+
+            real column_sum_rows_over_rows = 0;
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows = column_sum_rows / rows;
+                }
+            }
+
+            if (FLAG_condition) {
+                if (!FLAG_scale_test) {
                     column_sum_rows_over_rows_at[i] = column_sum_rows_over_rows;
                 }
             }
@@ -2101,27 +1947,34 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
 
 static void each_column_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real column_sum_rows_over_rows_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals column_sum_rows_over_rows_room;
+    EACH_TILE {
         const real *columns_at = ARRAY(BUFFER_columns_2) + tile.start;
-        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), COLUMN, tile) : NULL;
+        const real *column_sum_rows_over_rows_at = FLAG_condition && !FLAG_scale_test ? spread_rows(column_sum_rows_over_rows_room, ARRAY(BUFFER_column_sum_rows_over_rows), LEVEL, tile) : NULL;
         real *denom_factor_at = ARRAY(BUFFER_denom_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real columns = 0;
-            real scale = 0;
             real column_sum_rows_over_rows = 0;
-            real denom_factor = 0;
             if (FLAG_condition) {
                 columns = columns_at[i];
+                if (!FLAG_scale_test) {
+                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
+                }
+            }
+
+            real scale = 0;
+            real denom_factor = 0;
+            if (FLAG_condition) {
                 if (FLAG_scale_test) {
                     scale = columns;
                 } else {
-                    column_sum_rows_over_rows = column_sum_rows_over_rows_at[i];
                     scale = column_sum_rows_over_rows;
                 }
                 denom_factor = op_sqrt(columns / (scale + (real)1e-30));
+            }
+
+            if (FLAG_condition) {
                 denom_factor_at[i] = denom_factor;
             }
         }
@@ -2130,7 +1983,7 @@ static void each_column_4(const Frame *frame, int64_t job_number)
 
 static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const bool z_is_new = (bool)SCALARS(BUFFER_z_is_new)[0];
     const real d = (real)SCALARS(BUFFER_d)[0];
@@ -2149,108 +2002,81 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     const real share = (real)SCALARS(BUFFER_share)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real sqrt_rows_room[ROOM];
-    _Alignas(64) real denom_factor_room[ROOM];
+    Reals sqrt_rows_room;
+    Reals denom_factor_room;
     if (FLAG_condition) spread_columns(denom_factor_room, ARRAY(BUFFER_denom_factor), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), ELEMENT, tile) : NULL;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(z);
+        OPEN_IF(p0_is_new, new_p0, p0);
+        const real *sqrt_rows_at = FLAG_condition ? spread_rows(sqrt_rows_room, ARRAY(BUFFER_sqrt_rows), LEVEL, tile) : NULL;
         const real *denom_factor_at = columns_of(denom_factor_room, ARRAY(BUFFER_denom_factor), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_z, sizeof(STORED(FORMAT_z)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real sqrt_rows = 0;
-                real denom_factor = 0;
-                real exp_avg_sq = 0;
-                real denom = 0;
-                real x = 0;
-                real direction = 0;
-                if (FLAG_condition) {
-                    sqrt_rows = sqrt_rows_at[WIDE ? 0 : i];
-                    denom_factor = denom_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real s = LOAD(FORMAT_s, s_at[i]);
-                if (!FLAG_condition) {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                }
-                real z = LOAD(FORMAT_z, z_at[i]);
-                z = z_is_new ? param : z;
-                if (FLAG_condition) {
-                    denom = sqrt_rows * denom_factor;
-                } else {
-                    x = d * grad;
-                    exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
-                    denom = op_sqrt(exp_avg_sq);
-                }
-                if (FLAG_eps_is_none) {
-                    direction = direction_factor * op_atan2(d * grad, denom);
-                } else {
-                    direction = d * grad / (denom + d_times_eps);
-                }
-                if (FLAG_condition_2) {
-                    direction = direction * direction_factor_2;
-                }
-                real high = from_high(STRIDED ? indices[i] : first_index + i);
-                real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                real low = from_low(STRIDED ? indices[i] : first_index + i);
-                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                x = x_test ? grad : (real)0.0;
-                bool sample_test = op_abs(x) < (real)INFINITY;
-                real sample_factor = sample_test ? x : (real)0.0;
-                real sample = d_times_d_times_rsqrt_d0 * sample_factor;
-                real s_2 = memory * s + sample;
-                s = condition ? s_2 : s;
-                direction = rate * direction + decay * param;
-                real param_2 = op_lerp(param, z, share) + param_factor * direction;
-                z = z - direction;
-                param_at[i] = STORE(FORMAT_param, param_2, NOISE(word, SLOT_param));
-                new_p0_at[i] = STORE(FORMAT_p0, param, NOISE(word, SLOT_p0));
-                s_at[i] = STORE(FORMAT_s, s, NOISE(word, SLOT_s));
-                if (!FLAG_condition) {
-                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
-                }
-                z_at[i] = STORE(FORMAT_z, z, NOISE(word, SLOT_z));
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real sqrt_rows = 0;
+            real denom_factor = 0;
+            real exp_avg_sq = 0;
+            if (FLAG_condition) {
+                sqrt_rows = OF_ROW(sqrt_rows_at);
+                denom_factor = denom_factor_at[i];
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real s = LOAD(s);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+            real z = LOAD(z);
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
+            real denom = 0;
+            real x = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            z = z_is_new ? param : z;
+            if (FLAG_condition) {
+                denom = sqrt_rows * denom_factor;
+            } else {
+                x = d * grad;
+                exp_avg_sq = beta * exp_avg_sq + one_minus_beta * op_square(x);
+                denom = op_sqrt(exp_avg_sq);
+            }
+            if (FLAG_eps_is_none) {
+                direction = direction_factor * op_atan2(d * grad, denom);
+            } else {
+                direction = d * grad / (denom + d_times_eps);
+            }
+            if (FLAG_condition_2) {
+                direction = direction * direction_factor_2;
+            }
+            real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
+            dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+            bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+            x = x_test ? grad : (real)0.0;
+            bool sample_test = op_abs(x) < (real)INFINITY;
+            real sample_factor = sample_test ? x : (real)0.0;
+            real sample = d_times_d_times_rsqrt_d0 * sample_factor;
+            real s_2 = memory * s + sample;
+            s = condition ? s_2 : s;
+            direction = rate * direction + decay * param;
+            real param_2 = op_lerp(param, z, share) + param_factor * direction;
+            z = z - direction;
+
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
+            if (!FLAG_condition) {
+                STORE(exp_avg_sq, exp_avg_sq);
+            }
+            STORE(z, z);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
     }
 }
 
@@ -2331,14 +2157,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_exp_avg_sq FORMAT_6
-#define FORMAT_z FORMAT_7
-#define FORMAT_high_0 FORMAT_8
-#define FORMAT_low_0 FORMAT_9
 #define CALLS_atan2 1
 
 #include "tiles.h"
@@ -2398,7 +2216,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
@@ -2409,31 +2227,31 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real one_minus_beta_2 = !FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta_2)[0] : 0;
     const real direction_factor = (real)frame->group[6];
     const real d_times_eps = !FLAG_eps_is_none ? (real)SCALARS(BUFFER_d_times_eps)[0] : 0;
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN_REALS(exp_avg_sq_row); OPEN_REALS(exp_avg_sq_col); OPEN(exp_avg_sq);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real exp_avg_sq_row = 0;
+            real exp_avg_sq_col = 0;
+            real exp_avg_sq = 0;
+            real grad = LOAD(grad);
+            if (FLAG_condition) {
+                exp_avg_sq_row = LOAD(exp_avg_sq_row);
+                exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            } else {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
             real row_sum_square_grad = 0;
             real column_sum_square_grad = 0;
-            real exp_avg_sq_row = 0;
             real x = 0;
             real column_sum_rows = 0;
             real sqrt_rows = 0;
-            real exp_avg_sq_col = 0;
             real scale = 0;
             real column_sum_rows_over_rows = 0;
             real denom_factor = 0;
             real denom = 0;
-            real exp_avg_sq = 0;
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -2443,14 +2261,12 @@ static void each_element(const Frame *frame, int64_t job_number)
             if (FLAG_condition) {
                 row_sum_square_grad = op_square(grad);
                 column_sum_square_grad = op_square(grad);
-                exp_avg_sq_row = exp_avg_sq_row_at[i];
                 x = d_times_d * (row_sum_square_grad / columns);
                 exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
                 if (!FLAG_scale_test) {
                     column_sum_rows = exp_avg_sq_row;
                 }
                 sqrt_rows = op_sqrt(exp_avg_sq_row);
-                exp_avg_sq_col = exp_avg_sq_col_at[i];
                 x = d_times_d * (column_sum_square_grad / rows);
                 exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
                 if (FLAG_scale_test) {
@@ -2462,7 +2278,6 @@ static void each_element(const Frame *frame, int64_t job_number)
                 denom_factor = op_sqrt(exp_avg_sq_col / (scale + (real)1e-30));
                 denom = sqrt_rows * denom_factor;
             } else {
-                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
                 x = d * grad;
                 exp_avg_sq = beta * exp_avg_sq + one_minus_beta_2 * op_square(x);
                 denom = op_sqrt(exp_avg_sq);
@@ -2472,6 +2287,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             } else {
                 direction = d * grad / (denom + d_times_eps);
             }
+
             if (FLAG_condition_2) {
                 sum_square_direction += op_square(direction);
             }
@@ -2493,7 +2309,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real d_times_d = FLAG_condition ? (real)SCALARS(BUFFER_d_times_d)[0] : 0;
     const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
@@ -2516,46 +2332,39 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real share = (real)SCALARS(BUFFER_share)[0];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        #pragma omp simd linear(keyed : GOLDEN)
-        for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-            keyed += GOLDEN;
-            if (STOCHASTIC_CODES) words[i] = word;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN_REALS(exp_avg_sq_row); OPEN_REALS(exp_avg_sq_col);
+        OPEN(param); OPEN(s); OPEN(exp_avg_sq); OPEN(z); OPEN_IF(p0_is_new, new_p0, p0);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real exp_avg_sq_row = 0;
+            real exp_avg_sq_col = 0;
+            real exp_avg_sq = 0;
+            real grad = LOAD(grad);
+            if (FLAG_condition) {
+                exp_avg_sq_row = LOAD(exp_avg_sq_row);
+                exp_avg_sq_col = LOAD(exp_avg_sq_col);
+            }
+            real param = LOAD(param);
+            real s = LOAD(s);
+            if (!FLAG_condition) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+            real z = LOAD(z);
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
             real row_sum_square_grad = 0;
             real column_sum_square_grad = 0;
-            real exp_avg_sq_row = 0;
             real x = 0;
             real column_sum_rows = 0;
             real sqrt_rows = 0;
-            real exp_avg_sq_col = 0;
             real scale = 0;
             real column_sum_rows_over_rows = 0;
             real denom_factor = 0;
-            real exp_avg_sq = 0;
             real denom = 0;
             real direction = 0;
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -2565,14 +2374,12 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             if (FLAG_condition) {
                 row_sum_square_grad = op_square(grad);
                 column_sum_square_grad = op_square(grad);
-                exp_avg_sq_row = exp_avg_sq_row_at[i];
                 x = d_times_d * (row_sum_square_grad / columns);
                 exp_avg_sq_row = op_lerp(exp_avg_sq_row, x, one_minus_beta);
                 if (!FLAG_scale_test) {
                     column_sum_rows = exp_avg_sq_row;
                 }
                 sqrt_rows = op_sqrt(exp_avg_sq_row);
-                exp_avg_sq_col = exp_avg_sq_col_at[i];
                 x = d_times_d * (column_sum_square_grad / rows);
                 exp_avg_sq_col = op_lerp(exp_avg_sq_col, x, one_minus_beta);
                 if (FLAG_scale_test) {
@@ -2583,12 +2390,6 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 }
                 denom_factor = op_sqrt(exp_avg_sq_col / (scale + (real)1e-30));
             }
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real s = LOAD(FORMAT_s, s_at[i]);
-            if (!FLAG_condition) {
-                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            }
-            real z = LOAD(FORMAT_z, z_at[i]);
             z = z_is_new ? param : z;
             if (FLAG_condition) {
                 denom = sqrt_rows * denom_factor;
@@ -2605,9 +2406,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             if (FLAG_condition_2) {
                 direction = direction * direction_factor_2;
             }
-            real high = from_high(STRIDED ? indices[i] : first_index + i);
             real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-            real low = from_low(STRIDED ? indices[i] : first_index + i);
             dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
             bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
             x = x_test ? grad : (real)0.0;
@@ -2619,23 +2418,20 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             direction = rate * direction + decay * param;
             real param_2 = op_lerp(param, z, share) + param_factor * direction;
             z = z - direction;
+
             if (FLAG_condition) {
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+                STORE_REAL(exp_avg_sq_row, exp_avg_sq_row);
+                STORE_REAL(exp_avg_sq_col, exp_avg_sq_col);
             }
-            param_at[i] = STORE(FORMAT_param, param_2, NOISE(word, SLOT_param));
-            new_p0_at[i] = STORE(FORMAT_p0, param, NOISE(word, SLOT_p0));
-            s_at[i] = STORE(FORMAT_s, s, NOISE(word, SLOT_s));
+            STORE(param, param_2);
+            STORE(new_p0, param);
+            STORE(s, s);
             if (!FLAG_condition) {
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                STORE(exp_avg_sq, exp_avg_sq);
             }
-            z_at[i] = STORE(FORMAT_z, z, NOISE(word, SLOT_z));
+            STORE(z, z);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size, words);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
     }
 }
 

@@ -19,12 +19,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_square_avg FORMAT_2
-#define FORMAT_momentum_buffer FORMAT_3
-#define FORMAT_grad_avg FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_square_avg) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_grad_avg))
 
 #include "tiles.h"
 
@@ -41,46 +35,36 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[1];
     const real one_minus_alpha = (real)frame->group[3];
     const real eps = (real)frame->group[4];
     const real momentum = (real)frame->group[5];
     const real momentum_buffer_factor = (real)frame->group[6];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_square_avg) square_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad_avg) grad_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
-        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        const STORED(FORMAT_grad_avg) *grad_avg_at = open_tile(grad_avg_room, sizeof *grad_avg_room, frame, SLOT_grad_avg, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(square_avg); OPEN(momentum_buffer); OPEN(grad_avg);
         real sum_real_agrees = 0;
-        #pragma omp simd reduction(+ : sum_real_agrees)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : sum_real_agrees)) {
             real momentum_buffer = 0;
             real grad_avg = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real square_avg = LOAD(square_avg);
+            if (FLAG_has_momentum) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+            if (FLAG_centered) {
+                grad_avg = LOAD(grad_avg);
+            }
+
             real variance = 0;
             bool agrees = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
-            }
-            real square_avg = LOAD(FORMAT_square_avg, square_avg_at[i]);
-            if (FLAG_has_momentum) {
-                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
-            }
-            if (FLAG_centered) {
-                grad_avg = LOAD(FORMAT_grad_avg, grad_avg_at[i]);
             }
             if (FLAG_not_decoupled_decay) {
                 if (FLAG_has_weight_decay) {
@@ -100,6 +84,11 @@ static void each_element(const Frame *frame, int64_t job_number)
                 momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction;
                 if (FLAG_caution) {
                     agrees = momentum_buffer * op_sign(grad) > (real)0.0;
+                }
+            }
+
+            if (FLAG_has_momentum) {
+                if (FLAG_caution) {
                     sum_real_agrees += agrees ? (real)1.0 : (real)0.0;
                 }
             }
@@ -123,7 +112,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[1];
     const real param_factor = (real)frame->group[2];
@@ -133,94 +122,69 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real momentum_buffer_factor = (real)frame->group[6];
     const real direction_divisor = FLAG_has_momentum && FLAG_caution ? (real)SCALARS(BUFFER_direction_divisor)[0] : 0;
     const real param_factor_2 = (real)frame->group[7];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_square_avg) square_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad_avg) grad_avg_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        STORED(FORMAT_grad_avg) *grad_avg_at = open_tile(grad_avg_room, sizeof *grad_avg_room, frame, SLOT_grad_avg, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_square_avg = 0;
-            uint32_t first_momentum_buffer = 0;
-            uint32_t first_grad_avg = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real momentum_buffer = 0;
-                real grad_avg = 0;
-                real variance = 0;
-                bool agrees = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(square_avg); OPEN(momentum_buffer);
+        OPEN(grad_avg);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real momentum_buffer = 0;
+            real grad_avg = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real square_avg = LOAD(square_avg);
+            if (FLAG_has_momentum) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+            if (FLAG_centered) {
+                grad_avg = LOAD(grad_avg);
+            }
+
+            real variance = 0;
+            bool agrees = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_not_decoupled_decay) {
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
                 }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
-                if (FLAG_has_momentum) {
-                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                }
-                if (FLAG_centered) {
-                    grad_avg = LOAD_HALF(FORMAT_grad_avg, grad_avg_at);
-                }
-                if (FLAG_not_decoupled_decay) {
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    param = param * param_factor;
-                }
-                square_avg = op_lerp(square_avg, op_square(grad), one_minus_alpha);
-                if (FLAG_centered) {
-                    grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
-                    /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
-                    variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
+            } else if (FLAG_has_weight_decay_2) {
+                param = param * param_factor;
+            }
+            square_avg = op_lerp(square_avg, op_square(grad), one_minus_alpha);
+            if (FLAG_centered) {
+                grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
+                /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
+                variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
+            } else {
+                variance = square_avg;
+            }
+            real direction = grad / op_sqrt(variance + eps);
+            if (FLAG_has_momentum) {
+                momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction;
+                if (FLAG_caution) {
+                    agrees = momentum_buffer * op_sign(grad) > (real)0.0;
+                    direction = momentum_buffer * ((agrees ? (real)1.0 : (real)0.0) / direction_divisor);
                 } else {
-                    variance = square_avg;
-                }
-                real direction = grad / op_sqrt(variance + eps);
-                if (FLAG_has_momentum) {
-                    momentum_buffer = momentum * momentum_buffer + momentum_buffer_factor * direction;
-                    if (FLAG_caution) {
-                        agrees = momentum_buffer * op_sign(grad) > (real)0.0;
-                        direction = momentum_buffer * ((agrees ? (real)1.0 : (real)0.0) / direction_divisor);
-                    } else {
-                        direction = momentum_buffer;
-                    }
-                }
-                param = param - param_factor_2 * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, NOISE(word, SLOT_square_avg));
-                if (FLAG_has_momentum) {
-                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
-                }
-                if (FLAG_centered) {
-                    STORE_HALF(FORMAT_grad_avg, grad_avg_at, first_grad_avg, grad_avg, NOISE(word, SLOT_grad_avg));
+                    direction = momentum_buffer;
                 }
             }
+            param = param - param_factor_2 * direction;
+
+            STORE(param, param);
+            STORE(square_avg, square_avg);
+            if (FLAG_has_momentum) {
+                STORE(momentum_buffer, momentum_buffer);
+            }
+            if (FLAG_centered) {
+                STORE(grad_avg, grad_avg);
+            }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
-        close_tile(grad_avg_room, sizeof *grad_avg_room, frame, SLOT_grad_avg, position, tile.size, words);
+        CLOSE(param); CLOSE(square_avg); CLOSE(momentum_buffer); CLOSE(grad_avg);
     }
 }
 

@@ -19,10 +19,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d))
 
 #include "tiles.h"
 
@@ -38,30 +34,24 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(d);
         real sum_square_d = 0;
-        #pragma omp simd reduction(+ : sum_square_d)
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_d)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real d = LOAD(FORMAT_d, d_at[i]);
             if (!FLAG_constraint) {
                 if (!FLAG_weight_decouple) {
                     if (FLAG_has_weight_decay_2) {
@@ -70,6 +60,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
             }
             d = op_lerp(d, grad, momentum);
+
             if (!FLAG_condition) {
                 if (!FLAG_direction_test) {
                     sum_square_d += op_square(d);
@@ -95,7 +86,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_lr = (real)frame->group[1];
     const real decay = (real)frame->group[2];
@@ -103,63 +94,45 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real momentum = (real)frame->group[4];
     const real direction_divisor = !FLAG_condition && !FLAG_direction_test ? (real)SCALARS(BUFFER_direction_divisor)[0] : 0;
     const real lr_times_scale = (real)frame->group[6];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_d = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD_HALF(FORMAT_d, d_at);
-                if (FLAG_constraint) {
-                    param = param * one_minus_lr;
-                } else if (FLAG_weight_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    grad = grad + weight_decay * param;
-                }
-                d = op_lerp(d, grad, momentum);
-                if (FLAG_condition) {
-                    direction = d;
-                } else if (FLAG_direction_test) {
-                    direction = op_sign(d);
-                } else {
-                    direction = d / direction_divisor;
-                }
-                param = param - lr_times_scale * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_d, d_at, first_d, d, NOISE(word, SLOT_d));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_constraint) {
+                param = param * one_minus_lr;
+            } else if (FLAG_weight_decouple) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
+                }
+            } else if (FLAG_has_weight_decay_2) {
+                grad = grad + weight_decay * param;
+            }
+            d = op_lerp(d, grad, momentum);
+            if (FLAG_condition) {
+                direction = d;
+            } else if (FLAG_direction_test) {
+                direction = op_sign(d);
+            } else {
+                direction = d / direction_divisor;
+            }
+            param = param - lr_times_scale * direction;
+
+            STORE(param, param);
+            STORE(d, d);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+        CLOSE(param); CLOSE(d);
     }
 }
 
@@ -188,13 +161,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
-#define FORMAT_output_2 FORMAT_5
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2))
 
 #include "tiles.h"
 
@@ -204,57 +170,39 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_d = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD_HALF(FORMAT_d, d_at);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
                     }
                 }
-                d = op_lerp(d, grad, momentum);
-                if (FLAG_is_needed_2) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, NOISE(word, SLOT_input_1));
-                }
+            }
+            d = op_lerp(d, grad, momentum);
+
+            if (FLAG_is_needed_2) {
+                STORE(input_1, d);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -279,13 +227,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
-#define FORMAT_output_2 FORMAT_5
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2))
 
 #include "tiles.h"
 
@@ -306,7 +247,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_lr = (real)frame->group[1];
     const real decay = (real)frame->group[2];
@@ -315,71 +256,53 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
     const real own_shape_1 = (real)frame->group[8];
     const real lr_times_scale = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_d = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction = 0;
-                real direction_factor = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(output_1); OPEN(output_2);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_factor = 0;
+            real direction = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+            if (!FLAG_condition) {
+                if (FLAG_condition_2) {
+                    direction_factor = LOAD(output_1);
+                } else if (!FLAG_condition_3) {
+                    direction = LOAD(output_2);
                 }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD_HALF(FORMAT_d, d_at);
-                if (FLAG_constraint) {
-                    param = param * one_minus_lr;
-                } else if (FLAG_weight_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    grad = grad + weight_decay * param;
-                }
-                d = op_lerp(d, grad, momentum);
-                if (FLAG_condition) {
-                    direction = d;
-                } else if (FLAG_condition_2) {
-                    direction_factor = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = ratio * direction_factor;
-                } else if (FLAG_condition_3) {
-                    direction = op_sign(d) / own_shape_1;
-                } else {
-                    direction = LOAD_HALF(FORMAT_output_2, output_2__at);
-                }
-                param = param - lr_times_scale * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_d, d_at, first_d, d, NOISE(word, SLOT_d));
             }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_constraint) {
+                param = param * one_minus_lr;
+            } else if (FLAG_weight_decouple) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
+                }
+            } else if (FLAG_has_weight_decay_2) {
+                grad = grad + weight_decay * param;
+            }
+            d = op_lerp(d, grad, momentum);
+            if (FLAG_condition) {
+                direction = d;
+            } else if (FLAG_condition_2) {
+                direction = ratio * direction_factor;
+            } else if (FLAG_condition_3) {
+                direction = op_sign(d) / own_shape_1;
+            }
+            param = param - lr_times_scale * direction;
+
+            STORE(param, param);
+            STORE(d, d);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+        CLOSE(param); CLOSE(d);
     }
 }
 
@@ -404,12 +327,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -419,59 +336,41 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_d = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD_HALF(FORMAT_d, d_at);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
-                    }
-                }
-                d = op_lerp(d, grad, momentum);
-                if (!FLAG_condition) {
-                    if (FLAG_condition_2) {
-                        STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, NOISE(word, SLOT_input_1));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(input_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
                     }
                 }
             }
+            d = op_lerp(d, grad, momentum);
+
+            if (!FLAG_condition) {
+                if (FLAG_condition_2) {
+                    STORE(input_1, d);
+                }
+            }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        CLOSE(input_1);
     }
 }
 
@@ -502,11 +401,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
 
 #include "tiles.h"
 
@@ -536,81 +430,88 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_d_terms[ROOM];
-    _Alignas(64) real column_sum_square_d_terms[ROOM];
+    Reals row_sum_square_d_terms;
+    Reals column_sum_square_d_terms;
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) start_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(d);
         real row_sum_square_d = 0;
         real *column_sum_square_d_at = columns_of(column_sum_square_d_terms, band_of(ARRAY(BUFFER_column_sum_square_d), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_d)
-            for (int i = from; i < to; i++) {
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+        EACH_ELEMENT(reduction(+ : row_sum_square_d)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
                     }
                 }
-                d = op_lerp(d, grad, momentum);
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                if (WIDE) row_sum_square_d += op_square(d); else row_sum_square_d_terms[i] = op_square(d);
-                            } else {
-                                column_sum_square_d_at[i] = combined(SUM, column_sum_square_d_at[i], op_square(d));
-                            }
+            }
+            d = op_lerp(d, grad, momentum);
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            ADD_TO_ROW(row_sum_square_d, row_sum_square_d_terms, op_square(d));
+                        } else {
+                            column_sum_square_d_at[i] = combined(SUM, column_sum_square_d_at[i], op_square(d));
                         }
                     }
                 }
             }
         }
-        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d_terms, job, tile);
+        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) FINISH_ROWS(row_sum_square_d, row_sum_square_d_terms, ARRAY(BUFFER_row_sum_square_d));
     }
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) finish_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *row_sum_square_d_at = ARRAY(BUFFER_row_sum_square_d) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_d = 0;
-            real direction_divisor = 0;
             if (!FLAG_condition) {
                 if (!FLAG_condition_2) {
                     if (!FLAG_condition_3) {
                         if (FLAG_condition_4) {
                             row_sum_square_d = row_sum_square_d_at[i];
+                        }
+                    }
+                }
+            }
+
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
                             direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
                             direction_divisor_at[i] = direction_divisor;
                         }
                     }
@@ -622,21 +523,38 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_square_d_at = ARRAY(BUFFER_column_sum_square_d) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_square_d = 0;
-            real direction_divisor = 0;
             if (!FLAG_condition) {
                 if (!FLAG_condition_2) {
                     if (!FLAG_condition_3) {
                         if (!FLAG_condition_4) {
                             column_sum_square_d = column_sum_square_d_at[i];
+                        }
+                    }
+                }
+            }
+
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
                             direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
                             direction_divisor_at[i] = direction_divisor;
                         }
                     }
@@ -648,7 +566,7 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_lr = (real)frame->group[1];
     const real decay = (real)frame->group[2];
@@ -657,88 +575,72 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
     const real own_shape_1 = (real)frame->group[8];
     const real lr_times_scale = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_divisor_room[ROOM];
-    _Alignas(64) real direction_divisor_room_2[ROOM];
+    Reals direction_divisor_room;
+    Reals direction_divisor_room_2;
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) spread_columns(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *direction_divisor_at = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? spread_rows(direction_divisor_room, ARRAY(BUFFER_direction_divisor), ELEMENT, tile) : NULL;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(output_1);
+        const real *direction_divisor_at = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? spread_rows(direction_divisor_room, ARRAY(BUFFER_direction_divisor), LEVEL, tile) : NULL;
         const real *direction_divisor_at_2 = columns_of(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_divisor = 0;
-                real direction = 0;
-                real direction_factor = 0;
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                direction_divisor = direction_divisor_at[WIDE ? 0 : i];
-                            } else {
-                                direction_divisor = direction_divisor_at_2[i];
-                            }
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_divisor = 0;
+            real direction_factor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            direction_divisor = OF_ROW(direction_divisor_at);
+                        } else {
+                            direction_divisor = direction_divisor_at_2[i];
                         }
                     }
                 }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (FLAG_constraint) {
-                    param = param * one_minus_lr;
-                } else if (FLAG_weight_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    grad = grad + weight_decay * param;
-                }
-                d = op_lerp(d, grad, momentum);
-                if (FLAG_condition) {
-                    direction = d;
-                } else if (FLAG_condition_2) {
-                    direction_factor = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = ratio * direction_factor;
-                } else if (FLAG_condition_3) {
-                    direction = op_sign(d) / own_shape_1;
-                } else if (FLAG_condition_4) {
-                    direction = d / direction_divisor;
-                } else {
-                    direction = d / direction_divisor;
-                }
-                param = param - lr_times_scale * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                d_at[i] = STORE(FORMAT_d, d, NOISE(word, SLOT_d));
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+            if (!FLAG_condition) {
+                if (FLAG_condition_2) {
+                    direction_factor = LOAD(output_1);
+                }
+            }
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_constraint) {
+                param = param * one_minus_lr;
+            } else if (FLAG_weight_decouple) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
+                }
+            } else if (FLAG_has_weight_decay_2) {
+                grad = grad + weight_decay * param;
+            }
+            d = op_lerp(d, grad, momentum);
+            if (FLAG_condition) {
+                direction = d;
+            } else if (FLAG_condition_2) {
+                direction = ratio * direction_factor;
+            } else if (FLAG_condition_3) {
+                direction = op_sign(d) / own_shape_1;
+            } else if (FLAG_condition_4) {
+                direction = d / direction_divisor;
+            } else {
+                direction = d / direction_divisor;
+            }
+            param = param - lr_times_scale * direction;
+
+            STORE(param, param);
+            STORE(d, d);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+        CLOSE(param); CLOSE(d);
     }
 }
 
@@ -779,11 +681,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
 
 #include "tiles.h"
 
@@ -813,81 +710,88 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_d_terms[ROOM];
+    Reals row_sum_square_d_terms;
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) start_columns(SUM, row_sum_square_d_terms, ARRAY(BUFFER_row_sum_square_d), job);
-    _Alignas(64) real column_sum_square_d_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+    Reals column_sum_square_d_terms;
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(d);
         real *row_sum_square_d_at = columns_of(row_sum_square_d_terms, band_of(ARRAY(BUFFER_row_sum_square_d), job), job, tile);
         real column_sum_square_d = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            #pragma omp simd reduction(+ : column_sum_square_d)
-            for (int i = from; i < to; i++) {
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+        EACH_ELEMENT(reduction(+ : column_sum_square_d)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
                     }
                 }
-                d = op_lerp(d, grad, momentum);
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                row_sum_square_d_at[i] = combined(SUM, row_sum_square_d_at[i], op_square(d));
-                            } else {
-                                if (WIDE) column_sum_square_d += op_square(d); else column_sum_square_d_terms[i] = op_square(d);
-                            }
+            }
+            d = op_lerp(d, grad, momentum);
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            row_sum_square_d_at[i] = combined(SUM, row_sum_square_d_at[i], op_square(d));
+                        } else {
+                            ADD_TO_ROW(column_sum_square_d, column_sum_square_d_terms, op_square(d));
                         }
                     }
                 }
             }
         }
-        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_d), column_sum_square_d, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_d), column_sum_square_d_terms, job, tile);
+        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) FINISH_ROWS(column_sum_square_d, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d));
     }
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) finish_columns(SUM, row_sum_square_d_terms, ARRAY(BUFFER_row_sum_square_d), job);
 }
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *row_sum_square_d_at = ARRAY(BUFFER_row_sum_square_d) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_d = 0;
-            real direction_divisor = 0;
             if (!FLAG_condition) {
                 if (!FLAG_condition_2) {
                     if (!FLAG_condition_3) {
                         if (FLAG_condition_4) {
                             row_sum_square_d = row_sum_square_d_at[i];
+                        }
+                    }
+                }
+            }
+
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
                             direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
                             direction_divisor_at[i] = direction_divisor;
                         }
                     }
@@ -899,21 +803,38 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_square_d_at = ARRAY(BUFFER_column_sum_square_d) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_square_d = 0;
-            real direction_divisor = 0;
             if (!FLAG_condition) {
                 if (!FLAG_condition_2) {
                     if (!FLAG_condition_3) {
                         if (!FLAG_condition_4) {
                             column_sum_square_d = column_sum_square_d_at[i];
+                        }
+                    }
+                }
+            }
+
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
                             direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
                             direction_divisor_at[i] = direction_divisor;
                         }
                     }
@@ -925,7 +846,7 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_lr = (real)frame->group[1];
     const real decay = (real)frame->group[2];
@@ -934,88 +855,72 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
     const real own_shape_1 = (real)frame->group[8];
     const real lr_times_scale = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_divisor_room[ROOM];
+    Reals direction_divisor_room;
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) spread_columns(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job);
-    _Alignas(64) real direction_divisor_room_2[ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
+    Reals direction_divisor_room_2;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(output_1);
         const real *direction_divisor_at = columns_of(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job, tile);
-        const real *direction_divisor_at_2 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? spread_rows(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), ELEMENT, tile) : NULL;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_divisor = 0;
-                real direction = 0;
-                real direction_factor = 0;
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                direction_divisor = direction_divisor_at[i];
-                            } else {
-                                direction_divisor = direction_divisor_at_2[WIDE ? 0 : i];
-                            }
+        const real *direction_divisor_at_2 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? spread_rows(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), LEVEL, tile) : NULL;
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_divisor = 0;
+            real direction_factor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            direction_divisor = direction_divisor_at[i];
+                        } else {
+                            direction_divisor = OF_ROW(direction_divisor_at_2);
                         }
                     }
                 }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (FLAG_constraint) {
-                    param = param * one_minus_lr;
-                } else if (FLAG_weight_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    grad = grad + weight_decay * param;
-                }
-                d = op_lerp(d, grad, momentum);
-                if (FLAG_condition) {
-                    direction = d;
-                } else if (FLAG_condition_2) {
-                    direction_factor = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = ratio * direction_factor;
-                } else if (FLAG_condition_3) {
-                    direction = op_sign(d) / own_shape_1;
-                } else if (FLAG_condition_4) {
-                    direction = d / direction_divisor;
-                } else {
-                    direction = d / direction_divisor;
-                }
-                param = param - lr_times_scale * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                d_at[i] = STORE(FORMAT_d, d, NOISE(word, SLOT_d));
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+            if (!FLAG_condition) {
+                if (FLAG_condition_2) {
+                    direction_factor = LOAD(output_1);
+                }
+            }
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_constraint) {
+                param = param * one_minus_lr;
+            } else if (FLAG_weight_decouple) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
+                }
+            } else if (FLAG_has_weight_decay_2) {
+                grad = grad + weight_decay * param;
+            }
+            d = op_lerp(d, grad, momentum);
+            if (FLAG_condition) {
+                direction = d;
+            } else if (FLAG_condition_2) {
+                direction = ratio * direction_factor;
+            } else if (FLAG_condition_3) {
+                direction = op_sign(d) / own_shape_1;
+            } else if (FLAG_condition_4) {
+                direction = d / direction_divisor;
+            } else {
+                direction = d / direction_divisor;
+            }
+            param = param - lr_times_scale * direction;
+
+            STORE(param, param);
+            STORE(d, d);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+        CLOSE(param); CLOSE(d);
     }
 }
 
@@ -1056,11 +961,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
 
 #include "tiles.h"
 
@@ -1090,81 +990,88 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_d_terms[ROOM];
-    _Alignas(64) real column_sum_square_d_terms[ROOM];
+    Reals row_sum_square_d_terms;
+    Reals column_sum_square_d_terms;
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) start_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(d);
         real row_sum_square_d = 0;
         real *column_sum_square_d_at = columns_of(column_sum_square_d_terms, band_of(ARRAY(BUFFER_column_sum_square_d), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_d)
-            for (int i = from; i < to; i++) {
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+        EACH_ELEMENT(reduction(+ : row_sum_square_d)) {
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
                     }
                 }
-                d = op_lerp(d, grad, momentum);
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                if (WIDE) row_sum_square_d += op_square(d); else row_sum_square_d_terms[i] = op_square(d);
-                            } else {
-                                column_sum_square_d_at[i] = combined(SUM, column_sum_square_d_at[i], op_square(d));
-                            }
+            }
+            d = op_lerp(d, grad, momentum);
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            ADD_TO_ROW(row_sum_square_d, row_sum_square_d_terms, op_square(d));
+                        } else {
+                            column_sum_square_d_at[i] = combined(SUM, column_sum_square_d_at[i], op_square(d));
                         }
                     }
                 }
             }
         }
-        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d_terms, job, tile);
+        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) FINISH_ROWS(row_sum_square_d, row_sum_square_d_terms, ARRAY(BUFFER_row_sum_square_d));
     }
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) finish_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *row_sum_square_d_at = ARRAY(BUFFER_row_sum_square_d) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_d = 0;
-            real direction_divisor = 0;
             if (!FLAG_condition) {
                 if (!FLAG_condition_2) {
                     if (!FLAG_condition_3) {
                         if (FLAG_condition_4) {
                             row_sum_square_d = row_sum_square_d_at[i];
+                        }
+                    }
+                }
+            }
+
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
                             direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
                             direction_divisor_at[i] = direction_divisor;
                         }
                     }
@@ -1176,21 +1083,38 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *column_sum_square_d_at = ARRAY(BUFFER_column_sum_square_d) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real column_sum_square_d = 0;
-            real direction_divisor = 0;
             if (!FLAG_condition) {
                 if (!FLAG_condition_2) {
                     if (!FLAG_condition_3) {
                         if (!FLAG_condition_4) {
                             column_sum_square_d = column_sum_square_d_at[i];
+                        }
+                    }
+                }
+            }
+
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
                             direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
                             direction_divisor_at[i] = direction_divisor;
                         }
                     }
@@ -1202,7 +1126,7 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_lr = (real)frame->group[1];
     const real decay = (real)frame->group[2];
@@ -1211,88 +1135,72 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
     const real own_shape_1 = (real)frame->group[8];
     const real lr_times_scale = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_divisor_room[ROOM];
-    _Alignas(64) real direction_divisor_room_2[ROOM];
+    Reals direction_divisor_room;
+    Reals direction_divisor_room_2;
     if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) spread_columns(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job);
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const real *direction_divisor_at = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? spread_rows(direction_divisor_room, ARRAY(BUFFER_direction_divisor), ELEMENT, tile) : NULL;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(output_1);
+        const real *direction_divisor_at = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? spread_rows(direction_divisor_room, ARRAY(BUFFER_direction_divisor), LEVEL, tile) : NULL;
         const real *direction_divisor_at_2 = columns_of(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job, tile);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_divisor = 0;
-                real direction = 0;
-                real direction_factor = 0;
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                direction_divisor = direction_divisor_at[WIDE ? 0 : i];
-                            } else {
-                                direction_divisor = direction_divisor_at_2[i];
-                            }
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_divisor = 0;
+            real direction_factor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            direction_divisor = OF_ROW(direction_divisor_at);
+                        } else {
+                            direction_divisor = direction_divisor_at_2[i];
                         }
                     }
                 }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (FLAG_constraint) {
-                    param = param * one_minus_lr;
-                } else if (FLAG_weight_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                } else if (FLAG_has_weight_decay_2) {
-                    grad = grad + weight_decay * param;
-                }
-                d = op_lerp(d, grad, momentum);
-                if (FLAG_condition) {
-                    direction = d;
-                } else if (FLAG_condition_2) {
-                    direction_factor = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction = ratio * direction_factor;
-                } else if (FLAG_condition_3) {
-                    direction = op_sign(d) / own_shape_1;
-                } else if (FLAG_condition_4) {
-                    direction = d / direction_divisor;
-                } else {
-                    direction = d / direction_divisor;
-                }
-                param = param - lr_times_scale * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                d_at[i] = STORE(FORMAT_d, d, NOISE(word, SLOT_d));
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+            if (!FLAG_condition) {
+                if (FLAG_condition_2) {
+                    direction_factor = LOAD(output_1);
+                }
+            }
+
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_constraint) {
+                param = param * one_minus_lr;
+            } else if (FLAG_weight_decouple) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
+                }
+            } else if (FLAG_has_weight_decay_2) {
+                grad = grad + weight_decay * param;
+            }
+            d = op_lerp(d, grad, momentum);
+            if (FLAG_condition) {
+                direction = d;
+            } else if (FLAG_condition_2) {
+                direction = ratio * direction_factor;
+            } else if (FLAG_condition_3) {
+                direction = op_sign(d) / own_shape_1;
+            } else if (FLAG_condition_4) {
+                direction = d / direction_divisor;
+            } else {
+                direction = d / direction_divisor;
+            }
+            param = param - lr_times_scale * direction;
+
+            STORE(param, param);
+            STORE(d, d);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+        CLOSE(param); CLOSE(d);
     }
 }
 
@@ -1329,12 +1237,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_d FORMAT_2
-#define FORMAT_input_1 FORMAT_3
-#define FORMAT_output_1 FORMAT_4
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -1364,7 +1266,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
@@ -1375,92 +1277,76 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
     const real own_shape_1 = (real)frame->group[8];
     const real lr_times_scale = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_d = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real row_sum_square_d = 0;
-                real direction_divisor = 0;
-                real column_sum_square_d = 0;
-                real direction = 0;
-                real direction_factor = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(d); OPEN(output_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_factor = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real d = LOAD(d);
+            if (!FLAG_condition) {
+                if (FLAG_condition_2) {
+                    direction_factor = LOAD(output_1);
                 }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD_HALF(FORMAT_d, d_at);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
-                    }
-                }
-                d = op_lerp(d, grad, momentum);
-                if (!FLAG_condition) {
-                    if (!FLAG_condition_2) {
-                        if (!FLAG_condition_3) {
-                            if (FLAG_condition_4) {
-                                row_sum_square_d = op_square(d);
-                                direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
-                            } else {
-                                column_sum_square_d = op_square(d);
-                                direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
-                            }
-                        }
-                    }
-                }
-                if (FLAG_constraint) {
-                    param = param * one_minus_lr;
-                } else if (FLAG_weight_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        param = param * decay;
-                    }
-                }
-                if (FLAG_condition) {
-                    direction = d;
-                } else if (FLAG_condition_2) {
-                    direction_factor = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = ratio * direction_factor;
-                } else if (FLAG_condition_3) {
-                    direction = op_sign(d) / own_shape_1;
-                } else if (FLAG_condition_4) {
-                    direction = d / direction_divisor;
-                } else {
-                    direction = d / direction_divisor;
-                }
-                param = param - lr_times_scale * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_d, d_at, first_d, d, NOISE(word, SLOT_d));
             }
+
+            real row_sum_square_d = 0;
+            real direction_divisor = 0;
+            real column_sum_square_d = 0;
+            real direction = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
+                    }
+                }
+            }
+            d = op_lerp(d, grad, momentum);
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            row_sum_square_d = op_square(d);
+                            direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                        } else {
+                            column_sum_square_d = op_square(d);
+                            direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                        }
+                    }
+                }
+            }
+            if (FLAG_constraint) {
+                param = param * one_minus_lr;
+            } else if (FLAG_weight_decouple) {
+                if (FLAG_has_weight_decay) {
+                    param = param * decay;
+                }
+            }
+            if (FLAG_condition) {
+                direction = d;
+            } else if (FLAG_condition_2) {
+                direction = ratio * direction_factor;
+            } else if (FLAG_condition_3) {
+                direction = op_sign(d) / own_shape_1;
+            } else if (FLAG_condition_4) {
+                direction = d / direction_divisor;
+            } else {
+                direction = d / direction_divisor;
+            }
+            param = param - lr_times_scale * direction;
+
+            STORE(param, param);
+            STORE(d, d);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+        CLOSE(param); CLOSE(d);
     }
 }
 

@@ -17,10 +17,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_momentum_buffer FORMAT_2
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_momentum_buffer))
 
 #include "tiles.h"
 
@@ -39,69 +35,51 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[1];
     const real momentum = (real)frame->group[2];
     const real one_minus_dampening = (real)frame->group[3];
     const bool momentum_buffer_is_new = FLAG_has_momentum ? (bool)SCALARS(BUFFER_momentum_buffer_is_new)[0] : 0;
     const real lr = (real)frame->group[4];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_momentum_buffer = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real momentum_buffer = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_momentum) {
-                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                }
-                if (FLAG_has_weight_decay) {
-                    grad = grad + weight_decay * param;
-                }
-                if (FLAG_has_momentum) {
-                    momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad;
-                    momentum_buffer = momentum_buffer_is_new ? grad : momentum_buffer;
-                    if (FLAG_nesterov) {
-                        grad = grad + momentum * momentum_buffer;
-                    } else {
-                        grad = momentum_buffer;
-                    }
-                }
-                param = param - lr * grad;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                if (FLAG_has_momentum) {
-                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(momentum_buffer);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real momentum_buffer = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_momentum) {
+                momentum_buffer = LOAD(momentum_buffer);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_weight_decay) {
+                grad = grad + weight_decay * param;
+            }
+            if (FLAG_has_momentum) {
+                momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad;
+                momentum_buffer = momentum_buffer_is_new ? grad : momentum_buffer;
+                if (FLAG_nesterov) {
+                    grad = grad + momentum * momentum_buffer;
+                } else {
+                    grad = momentum_buffer;
                 }
             }
+            param = param - lr * grad;
+
+            STORE(param, param);
+            if (FLAG_has_momentum) {
+                STORE(momentum_buffer, momentum_buffer);
+            }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        CLOSE(param); CLOSE(momentum_buffer);
     }
 }
 

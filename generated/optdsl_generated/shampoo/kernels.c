@@ -18,11 +18,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -39,7 +34,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
@@ -48,58 +43,36 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real grafting_epsilon = (real)frame->group[5];
     const real decay = (real)frame->group[6];
     const real lr = (real)frame->group[7];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -127,15 +100,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -152,69 +116,44 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
     const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
     const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
     const real grafting_epsilon = (real)frame->group[5];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            uint32_t first_average = 0;
-            uint32_t first_direction = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_is_needed_2) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                }
-                if (FLAG_condition) {
-                    STORE_HALF(FORMAT_input_2, input_2__at, first_average, average, NOISE(word, SLOT_input_2));
-                    STORE_HALF(FORMAT_input_3, input_3__at, first_direction, direction, NOISE(word, SLOT_input_3));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(input_1); OPEN(input_2);
+        OPEN(input_3);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+
+            if (FLAG_is_needed_2) {
+                STORE(input_1, grad);
+            }
+            if (FLAG_condition) {
+                STORE(input_2, average);
+                STORE(input_3, direction);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
-        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2); CLOSE(input_3);
     }
 }
 
@@ -243,15 +182,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -288,7 +218,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
@@ -298,66 +228,46 @@ static void each_element(const Frame *frame, int64_t job_number)
     const bool condition = FLAG_condition ? (bool)SCALARS(BUFFER_condition)[0] : 0;
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_2 = 0;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    direction_2 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    direction = condition ? direction_2 : direction;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                direction = LOAD(output_1);
             }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction_2 = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+            if (FLAG_condition) {
+                direction = condition ? direction : direction_2;
+            } else {
+                direction = direction_2;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -385,14 +295,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_output_1 FORMAT_8
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -406,56 +308,36 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            uint32_t first_average = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                real average = exp_avg / one_minus_beta1_to_step;
-                if (FLAG_is_needed_2) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                }
-                if (FLAG_condition) {
-                    STORE_HALF(FORMAT_input_2, input_2__at, first_average, average, NOISE(word, SLOT_input_2));
-                }
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(exp_avg); OPEN(input_1); OPEN(input_2);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            real average = exp_avg / one_minus_beta1_to_step;
+
+            if (FLAG_is_needed_2) {
+                STORE(input_1, grad);
+            }
+            if (FLAG_condition) {
+                STORE(input_2, average);
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2);
     }
 }
 
@@ -488,13 +370,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_output_1 FORMAT_8
 
 #include "tiles.h"
 
@@ -531,76 +406,67 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
     const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
     const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
     const real grafting_epsilon = (real)frame->group[5];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
-    _Alignas(64) real row_sum_square_shaped_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    Reals row_sum_square_direction_terms;
+    Reals row_sum_square_shaped_terms;
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
         real row_sum_square_direction = 0;
         real row_sum_square_shaped = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_direction, row_sum_square_shaped)
-            for (int i = from; i < to; i++) {
-                real shaped = 0;
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
-                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
-                    if (WIDE) row_sum_square_shaped += op_square(shaped); else row_sum_square_shaped_terms[i] = op_square(shaped);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_direction, row_sum_square_shaped)) {
+            real shaped = 0;
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+
+            if (FLAG_condition) {
+                ADD_TO_ROW(row_sum_square_direction, row_sum_square_direction_terms, op_square(direction));
+                ADD_TO_ROW(row_sum_square_shaped, row_sum_square_shaped_terms, op_square(shaped));
             }
         }
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped_terms, job, tile);
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_direction, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction));
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_shaped, row_sum_square_shaped_terms, ARRAY(BUFFER_row_sum_square_shaped));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real direction_column_sum_terms[ROOM];
-    _Alignas(64) real direction_column_sum_terms_2[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals direction_column_sum_terms;
+    Reals direction_column_sum_terms_2;
+    EACH_TILE {
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
         const real *row_sum_square_shaped_at = ARRAY(BUFFER_row_sum_square_shaped) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_direction = 0;
             real row_sum_square_shaped = 0;
             if (FLAG_condition) {
                 row_sum_square_direction = row_sum_square_direction_at[i];
                 row_sum_square_shaped = row_sum_square_shaped_at[i];
+            }
+
+            if (FLAG_condition) {
                 direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
                 direction_column_sum_terms_2[i] = op_square(op_sqrt(row_sum_square_shaped));
             }
@@ -612,20 +478,25 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(MATRIX, SPREADING);
+    EACH_TILE {
         const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
         const real *direction_column_sum_2_at = ARRAY(BUFFER_direction_column_sum_2) + tile.start;
         real *direction_factor_at = ARRAY(BUFFER_direction_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real direction_column_sum = 0;
             real direction_column_sum_2 = 0;
-            real direction_factor = 0;
             if (FLAG_condition) {
                 direction_column_sum = direction_column_sum_at[i];
                 direction_column_sum_2 = direction_column_sum_2_at[i];
+            }
+
+            real direction_factor = 0;
+            if (FLAG_condition) {
                 direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+            }
+
+            if (FLAG_condition) {
                 direction_factor_at[i] = direction_factor;
             }
         }
@@ -634,7 +505,7 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
@@ -644,74 +515,52 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const bool condition = FLAG_condition ? (bool)SCALARS(BUFFER_condition)[0] : 0;
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_factor_room[ROOM];
+    Reals direction_factor_room;
     const real *direction_factor_at = FLAG_condition ? spread_matrices(direction_factor_room, ARRAY(BUFFER_direction_factor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_factor = 0;
-                real shaped = 0;
-                real direction_2 = 0;
-                if (FLAG_condition) {
-                    direction_factor = direction_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction_2 = shaped * direction_factor;
-                    direction = condition ? direction_2 : direction;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_factor = 0;
+            real shaped = 0;
+            if (FLAG_condition) {
+                direction_factor = direction_factor_at[i];
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
+            }
+
+            real direction_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+            if (FLAG_condition) {
+                direction_2 = shaped * direction_factor;
+                direction = condition ? direction_2 : direction;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -754,13 +603,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_output_1 FORMAT_8
 
 #include "tiles.h"
 
@@ -797,56 +639,45 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
     const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
     const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
     const real grafting_epsilon = (real)frame->group[5];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    Reals row_sum_square_direction_terms;
     if (FLAG_condition) start_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
-    _Alignas(64) real row_sum_square_shaped_terms[ROOM];
+    Reals row_sum_square_shaped_terms;
     if (FLAG_condition) start_columns(SUM, row_sum_square_shaped_terms, ARRAY(BUFFER_row_sum_square_shaped), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
         real *row_sum_square_direction_at = columns_of(row_sum_square_direction_terms, band_of(ARRAY(BUFFER_row_sum_square_direction), job), job, tile);
         real *row_sum_square_shaped_at = columns_of(row_sum_square_shaped_terms, band_of(ARRAY(BUFFER_row_sum_square_shaped), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real shaped = 0;
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
-                    row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
-                    row_sum_square_shaped_at[i] = combined(SUM, row_sum_square_shaped_at[i], op_square(shaped));
-                }
+        EACH_ELEMENT() {
+            real shaped = 0;
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+
+            if (FLAG_condition) {
+                row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
+                row_sum_square_shaped_at[i] = combined(SUM, row_sum_square_shaped_at[i], op_square(shaped));
             }
         }
     }
@@ -856,19 +687,21 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
-    _Alignas(64) real direction_column_sum_terms[ROOM];
-    _Alignas(64) real direction_column_sum_terms_2[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(COLUMN, SPREADING);
+    Reals direction_column_sum_terms;
+    Reals direction_column_sum_terms_2;
+    EACH_TILE {
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
         const real *row_sum_square_shaped_at = ARRAY(BUFFER_row_sum_square_shaped) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_direction = 0;
             real row_sum_square_shaped = 0;
             if (FLAG_condition) {
                 row_sum_square_direction = row_sum_square_direction_at[i];
                 row_sum_square_shaped = row_sum_square_shaped_at[i];
+            }
+
+            if (FLAG_condition) {
                 direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
                 direction_column_sum_terms_2[i] = op_square(op_sqrt(row_sum_square_shaped));
             }
@@ -880,20 +713,25 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(MATRIX, SPREADING);
+    EACH_TILE {
         const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
         const real *direction_column_sum_2_at = ARRAY(BUFFER_direction_column_sum_2) + tile.start;
         real *direction_factor_at = ARRAY(BUFFER_direction_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real direction_column_sum = 0;
             real direction_column_sum_2 = 0;
-            real direction_factor = 0;
             if (FLAG_condition) {
                 direction_column_sum = direction_column_sum_at[i];
                 direction_column_sum_2 = direction_column_sum_2_at[i];
+            }
+
+            real direction_factor = 0;
+            if (FLAG_condition) {
                 direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+            }
+
+            if (FLAG_condition) {
                 direction_factor_at[i] = direction_factor;
             }
         }
@@ -902,7 +740,7 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
@@ -912,74 +750,52 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const bool condition = FLAG_condition ? (bool)SCALARS(BUFFER_condition)[0] : 0;
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_factor_room[ROOM];
+    Reals direction_factor_room;
     const real *direction_factor_at = FLAG_condition ? spread_matrices(direction_factor_room, ARRAY(BUFFER_direction_factor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_factor = 0;
-                real shaped = 0;
-                real direction_2 = 0;
-                if (FLAG_condition) {
-                    direction_factor = direction_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction_2 = shaped * direction_factor;
-                    direction = condition ? direction_2 : direction;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_factor = 0;
+            real shaped = 0;
+            if (FLAG_condition) {
+                direction_factor = direction_factor_at[i];
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
+            }
+
+            real direction_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+            if (FLAG_condition) {
+                direction_2 = shaped * direction_factor;
+                direction = condition ? direction_2 : direction;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1022,13 +838,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_output_1 FORMAT_8
 
 #include "tiles.h"
 
@@ -1065,76 +874,67 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
     const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
     const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
     const real grafting_epsilon = (real)frame->group[5];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
-    _Alignas(64) real row_sum_square_shaped_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    Reals row_sum_square_direction_terms;
+    Reals row_sum_square_shaped_terms;
+    EACH_TILE {
+        OPEN(grad); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
         real row_sum_square_direction = 0;
         real row_sum_square_shaped = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_direction, row_sum_square_shaped)
-            for (int i = from; i < to; i++) {
-                real shaped = 0;
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
-                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
-                    if (WIDE) row_sum_square_shaped += op_square(shaped); else row_sum_square_shaped_terms[i] = op_square(shaped);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_direction, row_sum_square_shaped)) {
+            real shaped = 0;
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
+            }
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+
+            if (FLAG_condition) {
+                ADD_TO_ROW(row_sum_square_direction, row_sum_square_direction_terms, op_square(direction));
+                ADD_TO_ROW(row_sum_square_shaped, row_sum_square_shaped_terms, op_square(shaped));
             }
         }
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
-        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped_terms, job, tile);
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_direction, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction));
+        if (FLAG_condition) FINISH_ROWS(row_sum_square_shaped, row_sum_square_shaped_terms, ARRAY(BUFFER_row_sum_square_shaped));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
-    _Alignas(64) real direction_column_sum_terms[ROOM];
-    _Alignas(64) real direction_column_sum_terms_2[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(ROW, SPREADING);
+    Reals direction_column_sum_terms;
+    Reals direction_column_sum_terms_2;
+    EACH_TILE {
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
         const real *row_sum_square_shaped_at = ARRAY(BUFFER_row_sum_square_shaped) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_direction = 0;
             real row_sum_square_shaped = 0;
             if (FLAG_condition) {
                 row_sum_square_direction = row_sum_square_direction_at[i];
                 row_sum_square_shaped = row_sum_square_shaped_at[i];
+            }
+
+            if (FLAG_condition) {
                 direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
                 direction_column_sum_terms_2[i] = op_square(op_sqrt(row_sum_square_shaped));
             }
@@ -1146,20 +946,25 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    BEGIN_JOB(MATRIX, SPREADING);
+    EACH_TILE {
         const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
         const real *direction_column_sum_2_at = ARRAY(BUFFER_direction_column_sum_2) + tile.start;
         real *direction_factor_at = ARRAY(BUFFER_direction_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real direction_column_sum = 0;
             real direction_column_sum_2 = 0;
-            real direction_factor = 0;
             if (FLAG_condition) {
                 direction_column_sum = direction_column_sum_at[i];
                 direction_column_sum_2 = direction_column_sum_2_at[i];
+            }
+
+            real direction_factor = 0;
+            if (FLAG_condition) {
                 direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+            }
+
+            if (FLAG_condition) {
                 direction_factor_at[i] = direction_factor;
             }
         }
@@ -1168,7 +973,7 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
@@ -1178,74 +983,52 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const bool condition = FLAG_condition ? (bool)SCALARS(BUFFER_condition)[0] : 0;
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_factor_room[ROOM];
+    Reals direction_factor_room;
     const real *direction_factor_at = FLAG_condition ? spread_matrices(direction_factor_room, ARRAY(BUFFER_direction_factor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_factor = 0;
-                real shaped = 0;
-                real direction_2 = 0;
-                if (FLAG_condition) {
-                    direction_factor = direction_factor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD(FORMAT_output_1, output_1__at[i]);
-                    direction_2 = shaped * direction_factor;
-                    direction = condition ? direction_2 : direction;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * direction;
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_factor = 0;
+            real shaped = 0;
+            if (FLAG_condition) {
+                direction_factor = direction_factor_at[i];
             }
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
+            }
+
+            real direction_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+            if (FLAG_condition) {
+                direction_2 = shaped * direction_factor;
+                direction = condition ? direction_2 : direction;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(exp_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1283,14 +1066,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_exp_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_output_1 FORMAT_8
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -1327,7 +1102,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_grafting_beta2 = (real)frame->group[2];
@@ -1337,80 +1112,56 @@ static void each_element(const Frame *frame, int64_t job_number)
     const bool condition = FLAG_condition ? (bool)SCALARS(BUFFER_condition)[0] : 0;
     const real decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_exp_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real shaped = 0;
-                real row_sum_square_direction = 0;
-                real row_sum_square_shaped = 0;
-                real direction_column_sum = 0;
-                real direction_column_sum_2 = 0;
-                real direction_factor = 0;
-                real direction_2 = 0;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* The roots magnify its rounding error in the directions that gradients seldom take. */
-                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                real average = exp_avg / one_minus_beta1_to_step;
-                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                if (FLAG_condition) {
-                    shaped = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    row_sum_square_direction = op_square(direction);
-                    row_sum_square_shaped = op_square(shaped);
-                    direction_column_sum = op_square(op_sqrt(row_sum_square_direction));
-                    direction_column_sum_2 = op_square(op_sqrt(row_sum_square_shaped));
-                    direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
-                }
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                if (FLAG_condition) {
-                    direction_2 = shaped * direction_factor;
-                    direction = condition ? direction_2 : direction;
-                }
-                if (FLAG_has_weight_decay) {
-                    param = param * decay;
-                }
-                param = param - lr * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(exp_avg); OPEN(exp_avg_sq); OPEN(output_1); OPEN(param);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real shaped = 0;
+            real grad = LOAD(grad);
+            /* The roots magnify its rounding error in the directions that gradients seldom take. */
+            real exp_avg = LOAD(exp_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+            if (FLAG_condition) {
+                shaped = LOAD(output_1);
             }
+            real param = LOAD(param);
+
+            real row_sum_square_direction = 0;
+            real row_sum_square_shaped = 0;
+            real direction_column_sum = 0;
+            real direction_column_sum_2 = 0;
+            real direction_factor = 0;
+            real direction_2 = 0;
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+            real average = exp_avg / one_minus_beta1_to_step;
+            real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+            if (FLAG_condition) {
+                row_sum_square_direction = op_square(direction);
+                row_sum_square_shaped = op_square(shaped);
+                direction_column_sum = op_square(op_sqrt(row_sum_square_direction));
+                direction_column_sum_2 = op_square(op_sqrt(row_sum_square_shaped));
+                direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+                direction_2 = shaped * direction_factor;
+                direction = condition ? direction_2 : direction;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * decay;
+            }
+            param = param - lr * direction;
+
+            STORE(param, param);
+            STORE(exp_avg, exp_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        CLOSE(exp_avg); CLOSE(exp_avg_sq); CLOSE(param);
     }
 }
 

@@ -21,11 +21,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -53,34 +48,29 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
     const real eps = (real)frame->group[3];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(grad); OPEN(rotated_avg); OPEN(exp_avg_sq);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+        EACH_ELEMENT(reduction(+ : sum_square_direction)) {
+            real grad = LOAD(grad);
+            real rotated_avg = LOAD(rotated_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real rotated_avg = LOAD(FORMAT_rotated_avg, rotated_avg_at[i]);
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             rotated_avg = op_lerp(rotated_avg, grad, one_minus_beta1);
             exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
             real direction = rotated_avg / (op_sqrt(exp_avg_sq) + eps);
+
             if (FLAG_normalize_gradient) {
                 sum_square_direction += op_square(direction);
             }
@@ -103,7 +93,7 @@ static void each_tensor_2(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
     const real one_minus_beta1 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
@@ -112,63 +102,41 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real decay = (real)frame->group[8];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_rotated_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                real rotated_avg_2 = op_lerp(rotated_avg, grad, one_minus_beta1);
-                real exp_avg_sq_2 = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
-                real direction = rotated_avg_2 / (op_sqrt(exp_avg_sq_2) + eps);
-                if (FLAG_normalize_gradient) {
-                    direction = direction / direction_divisor;
-                }
-                real param_2 = param - rate * direction;
-                if (FLAG_has_weight_decay) {
-                    param_2 = param_2 * decay;
-                }
-                param = has_count ? param_2 : param;
-                rotated_avg = has_count ? rotated_avg_2 : rotated_avg;
-                exp_avg_sq = has_count ? exp_avg_sq_2 : exp_avg_sq;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(rotated_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            real rotated_avg = LOAD(rotated_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real rotated_avg_2 = op_lerp(rotated_avg, grad, one_minus_beta1);
+            real exp_avg_sq_2 = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
+            real direction = rotated_avg_2 / (op_sqrt(exp_avg_sq_2) + eps);
+            if (FLAG_normalize_gradient) {
+                direction = direction / direction_divisor;
+            }
+            real param_2 = param - rate * direction;
+            if (FLAG_has_weight_decay) {
+                param_2 = param_2 * decay;
+            }
+            param = has_count ? param_2 : param;
+            rotated_avg = has_count ? rotated_avg_2 : rotated_avg;
+            exp_avg_sq = has_count ? exp_avg_sq_2 : exp_avg_sq;
+
+            STORE(param, param);
+            STORE(rotated_avg, rotated_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(rotated_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -199,17 +167,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2) && PAIRS(FORMAT_output_3))
 
 #include "tiles.h"
 
@@ -219,56 +176,31 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            uint32_t first_rotated_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* A refresh spreads its rounding error into directions whose denominator is near zero. */
-                real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_input_2));
-                STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_input_3));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(rotated_avg); OPEN(exp_avg_sq); OPEN(input_1); OPEN(input_2);
+        OPEN(input_3);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            /* A refresh spreads its rounding error into directions whose denominator is near zero. */
+            real rotated_avg = LOAD(rotated_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            STORE(input_1, grad);
+            STORE(input_2, rotated_avg);
+            STORE(input_3, exp_avg_sq);
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
-        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2); CLOSE(input_3);
     }
 }
 
@@ -294,17 +226,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2) && PAIRS(FORMAT_output_3))
 
 #include "tiles.h"
 
@@ -342,59 +263,32 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real decay = (real)frame->group[6];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
-        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_rotated_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                real direction = LOAD_HALF(FORMAT_output_1, output_1__at);
-                real param_2 = param - rate * direction;
-                if (FLAG_has_weight_decay) {
-                    param_2 = param_2 * decay;
-                }
-                param = has_count ? param_2 : param;
-                real rotated_avg = LOAD_HALF(FORMAT_output_2, output_2__at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_output_3, output_3__at);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(output_1); OPEN(output_2); OPEN(output_3);
+        OPEN(rotated_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real param = LOAD(param);
+            real direction = LOAD(output_1);
+            real rotated_avg = LOAD(output_2);
+            real exp_avg_sq = LOAD(output_3);
+
+            real param_2 = param - rate * direction;
+            if (FLAG_has_weight_decay) {
+                param_2 = param_2 * decay;
             }
+            param = has_count ? param_2 : param;
+
+            STORE(param, param);
+            STORE(rotated_avg, rotated_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(rotated_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -420,17 +314,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2) && PAIRS(FORMAT_output_3))
 
 #include "tiles.h"
 
@@ -440,56 +323,31 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real unscale = (real)frame->group[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_grad = 0;
-            uint32_t first_rotated_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* A refresh spreads its rounding error into directions whose denominator is near zero. */
-                real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
-                STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_input_2));
-                STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_input_3));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(rotated_avg); OPEN(exp_avg_sq); OPEN(input_1); OPEN(input_2);
+        OPEN(input_3);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real grad = LOAD(grad);
+            /* A refresh spreads its rounding error into directions whose denominator is near zero. */
+            real rotated_avg = LOAD(rotated_avg);
+            real exp_avg_sq = LOAD(exp_avg_sq);
+
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+
+            STORE(input_1, grad);
+            STORE(input_2, rotated_avg);
+            STORE(input_3, exp_avg_sq);
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
-        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
+        CLOSE(input_1); CLOSE(input_2); CLOSE(input_3);
     }
 }
 
@@ -520,16 +378,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
 
 #include "tiles.h"
 
@@ -573,39 +421,36 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals row_sum_square_direction_terms;
+    EACH_TILE {
+        OPEN(output_1);
         real row_sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                if (FLAG_normalize_gradient) {
-                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_direction)) {
+            real direction = LOAD(output_1);
+
+            if (FLAG_normalize_gradient) {
+                ADD_TO_ROW(row_sum_square_direction, row_sum_square_direction_terms, op_square(direction));
             }
         }
-        if (FLAG_normalize_gradient) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+        if (FLAG_normalize_gradient) FINISH_ROWS(row_sum_square_direction, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
-    _Alignas(64) real direction_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals direction_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_direction = 0;
             if (FLAG_normalize_gradient) {
                 row_sum_square_direction = row_sum_square_direction_at[i];
+            }
+
+            if (FLAG_normalize_gradient) {
                 direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction / columns));
             }
         }
@@ -615,19 +460,24 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real eps = (real)frame->group[3];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real direction_column_sum = 0;
-            real direction_divisor = 0;
             if (FLAG_normalize_gradient) {
                 direction_column_sum = direction_column_sum_at[i];
+            }
+
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
                 direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+            }
+
+            if (FLAG_normalize_gradient) {
                 direction_divisor_at[i] = direction_divisor;
             }
         }
@@ -636,70 +486,41 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real decay = (real)frame->group[7];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_divisor_room[ROOM];
+    Reals direction_divisor_room;
     const real *direction_divisor_at = FLAG_normalize_gradient ? spread_matrices(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
-        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
-            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_divisor = 0;
-                if (FLAG_normalize_gradient) {
-                    direction_divisor = direction_divisor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                if (FLAG_normalize_gradient) {
-                    direction = direction / direction_divisor;
-                }
-                real param_2 = param - rate * direction;
-                if (FLAG_has_weight_decay) {
-                    param_2 = param_2 * decay;
-                }
-                param = has_count ? param_2 : param;
-                real rotated_avg = LOAD(FORMAT_output_2, output_2__at[i]);
-                real exp_avg_sq = LOAD(FORMAT_output_3, output_3__at[i]);
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(output_1); OPEN(output_2); OPEN(output_3);
+        OPEN(rotated_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                direction_divisor = direction_divisor_at[i];
             }
+            real param = LOAD(param);
+            real direction = LOAD(output_1);
+            real rotated_avg = LOAD(output_2);
+            real exp_avg_sq = LOAD(output_3);
+
+            if (FLAG_normalize_gradient) {
+                direction = direction / direction_divisor;
+            }
+            real param_2 = param - rate * direction;
+            if (FLAG_has_weight_decay) {
+                param_2 = param_2 * decay;
+            }
+            param = has_count ? param_2 : param;
+
+            STORE(param, param);
+            STORE(rotated_avg, rotated_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(rotated_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -740,16 +561,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
 
 #include "tiles.h"
 
@@ -793,22 +604,17 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals row_sum_square_direction_terms;
     if (FLAG_normalize_gradient) start_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    EACH_TILE {
+        OPEN(output_1);
         real *row_sum_square_direction_at = columns_of(row_sum_square_direction_terms, band_of(ARRAY(BUFFER_row_sum_square_direction), job), job, tile);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                if (FLAG_normalize_gradient) {
-                    row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
-                }
+        EACH_ELEMENT() {
+            real direction = LOAD(output_1);
+
+            if (FLAG_normalize_gradient) {
+                row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
             }
         }
     }
@@ -817,16 +623,18 @@ static void each_element(const Frame *frame, int64_t job_number)
 
 static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    BEGIN_JOB(COLUMN, SPREADING);
     const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
-    _Alignas(64) real direction_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals direction_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_direction = 0;
             if (FLAG_normalize_gradient) {
                 row_sum_square_direction = row_sum_square_direction_at[i];
+            }
+
+            if (FLAG_normalize_gradient) {
                 direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction / columns));
             }
         }
@@ -836,19 +644,24 @@ static void each_column(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real eps = (real)frame->group[3];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real direction_column_sum = 0;
-            real direction_divisor = 0;
             if (FLAG_normalize_gradient) {
                 direction_column_sum = direction_column_sum_at[i];
+            }
+
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
                 direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+            }
+
+            if (FLAG_normalize_gradient) {
                 direction_divisor_at[i] = direction_divisor;
             }
         }
@@ -857,70 +670,41 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real decay = (real)frame->group[7];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_divisor_room[ROOM];
+    Reals direction_divisor_room;
     const real *direction_divisor_at = FLAG_normalize_gradient ? spread_matrices(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
-        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
-            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_divisor = 0;
-                if (FLAG_normalize_gradient) {
-                    direction_divisor = direction_divisor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                if (FLAG_normalize_gradient) {
-                    direction = direction / direction_divisor;
-                }
-                real param_2 = param - rate * direction;
-                if (FLAG_has_weight_decay) {
-                    param_2 = param_2 * decay;
-                }
-                param = has_count ? param_2 : param;
-                real rotated_avg = LOAD(FORMAT_output_2, output_2__at[i]);
-                real exp_avg_sq = LOAD(FORMAT_output_3, output_3__at[i]);
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(output_1); OPEN(output_2); OPEN(output_3);
+        OPEN(rotated_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                direction_divisor = direction_divisor_at[i];
             }
+            real param = LOAD(param);
+            real direction = LOAD(output_1);
+            real rotated_avg = LOAD(output_2);
+            real exp_avg_sq = LOAD(output_3);
+
+            if (FLAG_normalize_gradient) {
+                direction = direction / direction_divisor;
+            }
+            real param_2 = param - rate * direction;
+            if (FLAG_has_weight_decay) {
+                param_2 = param_2 * decay;
+            }
+            param = has_count ? param_2 : param;
+
+            STORE(param, param);
+            STORE(rotated_avg, rotated_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(rotated_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -961,16 +745,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
 
 #include "tiles.h"
 
@@ -1014,39 +788,36 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) real row_sum_square_direction_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+    BEGIN_JOB(ELEMENT, SPREADING);
+    Reals row_sum_square_direction_terms;
+    EACH_TILE {
+        OPEN(output_1);
         real row_sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : row_sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                if (FLAG_normalize_gradient) {
-                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
-                }
+        EACH_ELEMENT(reduction(+ : row_sum_square_direction)) {
+            real direction = LOAD(output_1);
+
+            if (FLAG_normalize_gradient) {
+                ADD_TO_ROW(row_sum_square_direction, row_sum_square_direction_terms, op_square(direction));
             }
         }
-        if (FLAG_normalize_gradient) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+        if (FLAG_normalize_gradient) FINISH_ROWS(row_sum_square_direction, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction));
     }
 }
 
 static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    BEGIN_JOB(ROW, SPREADING);
     const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
-    _Alignas(64) real direction_column_sum_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    Reals direction_column_sum_terms;
+    EACH_TILE {
         const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real row_sum_square_direction = 0;
             if (FLAG_normalize_gradient) {
                 row_sum_square_direction = row_sum_square_direction_at[i];
+            }
+
+            if (FLAG_normalize_gradient) {
                 direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction / columns));
             }
         }
@@ -1056,19 +827,24 @@ static void each_row(const Frame *frame, int64_t job_number)
 
 static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    BEGIN_JOB(MATRIX, SPREADING);
     const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real eps = (real)frame->group[3];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+    EACH_TILE {
         const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
         real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT() {
             real direction_column_sum = 0;
-            real direction_divisor = 0;
             if (FLAG_normalize_gradient) {
                 direction_column_sum = direction_column_sum_at[i];
+            }
+
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
                 direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+            }
+
+            if (FLAG_normalize_gradient) {
                 direction_divisor_at[i] = direction_divisor;
             }
         }
@@ -1077,70 +853,41 @@ static void each_matrix(const Frame *frame, int64_t job_number)
 
 static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, SPREADING);
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real decay = (real)frame->group[7];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) real direction_divisor_room[ROOM];
+    Reals direction_divisor_room;
     const real *direction_divisor_at = FLAG_normalize_gradient ? spread_matrices(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job) : NULL;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
-        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
-            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd linear(keyed : GOLDEN)
-            for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real direction_divisor = 0;
-                if (FLAG_normalize_gradient) {
-                    direction_divisor = direction_divisor_at[i];
-                }
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real direction = LOAD(FORMAT_output_1, output_1__at[i]);
-                if (FLAG_normalize_gradient) {
-                    direction = direction / direction_divisor;
-                }
-                real param_2 = param - rate * direction;
-                if (FLAG_has_weight_decay) {
-                    param_2 = param_2 * decay;
-                }
-                param = has_count ? param_2 : param;
-                real rotated_avg = LOAD(FORMAT_output_2, output_2__at[i]);
-                real exp_avg_sq = LOAD(FORMAT_output_3, output_3__at[i]);
-                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
-                rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(param); OPEN(output_1); OPEN(output_2); OPEN(output_3);
+        OPEN(rotated_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                direction_divisor = direction_divisor_at[i];
             }
+            real param = LOAD(param);
+            real direction = LOAD(output_1);
+            real rotated_avg = LOAD(output_2);
+            real exp_avg_sq = LOAD(output_3);
+
+            if (FLAG_normalize_gradient) {
+                direction = direction / direction_divisor;
+            }
+            real param_2 = param - rate * direction;
+            if (FLAG_has_weight_decay) {
+                param_2 = param_2 * decay;
+            }
+            param = has_count ? param_2 : param;
+
+            STORE(param, param);
+            STORE(rotated_avg, rotated_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(rotated_avg); CLOSE(exp_avg_sq);
     }
 }
 
@@ -1178,17 +925,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_rotated_avg FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
-#define FORMAT_input_1 FORMAT_6
-#define FORMAT_input_2 FORMAT_7
-#define FORMAT_input_3 FORMAT_8
-#define FORMAT_output_1 FORMAT_9
-#define FORMAT_output_2 FORMAT_10
-#define FORMAT_output_3 FORMAT_11
-#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2) && PAIRS(FORMAT_output_3))
 
 #include "tiles.h"
 
@@ -1232,73 +968,44 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, ELEMENTWISE);
     const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
     const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
     const real eps = (real)frame->group[3];
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real decay = (real)frame->group[7];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) uint32_t words[WORDS_ROOM];
-    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        uint32_t keyed = first_index * GOLDEN + key;
-        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
-        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
-        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
-            uint32_t first_param = 0;
-            uint32_t first_rotated_avg = 0;
-            uint32_t first_exp_avg_sq = 0;
-            #pragma GCC unroll 2
-            for (int half = 0; half <= PAIRED; half++) {
-                const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
-                keyed += GOLDEN;
-                if (STOCHASTIC_CODES) words[i] = word;
-                real row_sum_square_direction = 0;
-                real direction_column_sum = 0;
-                real direction_divisor = 0;
-                real direction = LOAD_HALF(FORMAT_output_1, output_1__at);
-                if (FLAG_normalize_gradient) {
-                    row_sum_square_direction = op_square(direction);
-                    direction_column_sum = op_square(op_sqrt(row_sum_square_direction / columns));
-                    direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
-                }
-                real param = LOAD_HALF(FORMAT_param, param_at);
-                if (FLAG_normalize_gradient) {
-                    direction = direction / direction_divisor;
-                }
-                real param_2 = param - rate * direction;
-                if (FLAG_has_weight_decay) {
-                    param_2 = param_2 * decay;
-                }
-                param = has_count ? param_2 : param;
-                real rotated_avg = LOAD_HALF(FORMAT_output_2, output_2__at);
-                real exp_avg_sq = LOAD_HALF(FORMAT_output_3, output_3__at);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
-                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+    EACH_TILE {
+        OPEN(grad); OPEN_INDICES; OPEN_NOISE(key); OPEN(output_1); OPEN(param); OPEN(output_2); OPEN(output_3);
+        OPEN(rotated_avg); OPEN(exp_avg_sq);
+        EACH_ELEMENT() {
+            DRAW_NOISE;
+            real direction = LOAD(output_1);
+            real param = LOAD(param);
+            real rotated_avg = LOAD(output_2);
+            real exp_avg_sq = LOAD(output_3);
+
+            real row_sum_square_direction = 0;
+            real direction_column_sum = 0;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                row_sum_square_direction = op_square(direction);
+                direction_column_sum = op_square(op_sqrt(row_sum_square_direction / columns));
+                direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+                direction = direction / direction_divisor;
             }
+            real param_2 = param - rate * direction;
+            if (FLAG_has_weight_decay) {
+                param_2 = param_2 * decay;
+            }
+            param = has_count ? param_2 : param;
+
+            STORE(param, param);
+            STORE(rotated_avg, rotated_avg);
+            STORE(exp_avg_sq, exp_avg_sq);
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        CLOSE(param); CLOSE(rotated_avg); CLOSE(exp_avg_sq);
     }
 }
 

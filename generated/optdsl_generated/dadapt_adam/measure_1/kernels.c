@@ -20,10 +20,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_s FORMAT_2
-#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
@@ -41,49 +37,43 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[2];
     const real eps = (real)frame->group[3];
     const real memory = (real)frame->group[6];
     const real rate_times_one_minus_memory = FLAG_has_lr ? (real)SCALARS(BUFFER_rate_times_one_minus_memory)[0] : 0;
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(s); OPEN(exp_avg_sq);
         real x_2 = 0;
         real x_3 = 0;
-        #pragma omp simd reduction(+ : x_2, x_3)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : x_2, x_3)) {
             real s = 0;
             real exp_avg_sq = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_s) {
+                s = LOAD(s);
+            }
+            if (FLAG_has_exp_avg_sq) {
+                exp_avg_sq = LOAD(exp_avg_sq);
+            }
+
             real x = 0;
             bool x_test = 0;
             real x_part = 0;
             bool s_test = 0;
             real s_factor = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            if (FLAG_has_s) {
-                s = LOAD(FORMAT_s, s_at[i]);
-            } else {
+            if (!FLAG_has_s) {
                 s = (real)0.0;
             }
-            if (FLAG_has_exp_avg_sq) {
-                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            } else {
+            if (!FLAG_has_exp_avg_sq) {
                 exp_avg_sq = (real)0.0;
             }
             if (FLAG_not_decouple) {
@@ -101,6 +91,9 @@ static void each_element(const Frame *frame, int64_t job_number)
                 /* A bad element counts as zero in both sums. Leaving its past out of only the denominator would */
                 /* inflate d. */
                 s = memory * s + rate_times_one_minus_memory * s_factor;
+            }
+
+            if (FLAG_has_lr) {
                 x_3 += op_abs(s);
             }
         }

@@ -22,12 +22,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_high_0 FORMAT_6
-#define FORMAT_low_0 FORMAT_7
 
 #include "tiles.h"
 
@@ -59,7 +53,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const bool p0_is_new = FLAG_has_p0 ? (bool)SCALARS(BUFFER_p0_is_new)[0] : 0;
     const real weight_decay = (real)frame->group[3];
@@ -67,31 +61,31 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real dividend_factor = (real)frame->group[5];
     const real memory = (real)frame->group[7];
     const real s_factor = FLAG_has_lr ? (real)SCALARS(BUFFER_s_factor)[0] : 0;
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) p0_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_p0) *p0_at = open_tile(p0_room, sizeof *p0_room, frame, SLOT_p0, position, tile.size);
-        const STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(p0); OPEN(s); OPEN_INDICES;
         real x_2 = 0;
         real x_3 = 0;
-        #pragma omp simd reduction(+ : x_2, x_3)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : x_2, x_3)) {
             real p0 = 0;
             real s = 0;
             real high = 0;
-            real dividend = 0;
             real low = 0;
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_p0) {
+                p0 = LOAD(p0);
+            }
+            if (FLAG_has_s) {
+                s = LOAD(s);
+            }
+            if (FLAG_condition) {
+                high = from_high(INDEX);
+                low = from_low(INDEX);
+            }
+
+            real dividend = 0;
             bool x_test = 0;
             real x = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -99,14 +93,11 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_p0) {
-                p0 = LOAD(FORMAT_p0, p0_at[i]);
                 p0 = p0_is_new ? param : p0;
             } else {
                 p0 = param;
             }
-            if (FLAG_has_s) {
-                s = LOAD(FORMAT_s, s_at[i]);
-            } else {
+            if (!FLAG_has_s) {
                 s = (real)0.0;
             }
             if (FLAG_not_decouple) {
@@ -115,9 +106,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
             }
             if (FLAG_condition) {
-                high = from_high(STRIDED ? indices[i] : first_index + i);
                 dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-                low = from_low(STRIDED ? indices[i] : first_index + i);
                 dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
                 x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
                 x = x_test ? grad : (real)0.0;
@@ -134,6 +123,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             x = sample * (p0 - param);
             x_test = op_abs(x) < (real)INFINITY;
             real x_part = x_test ? x : (real)0.0;
+
             x_2 += x_part;
             if (FLAG_has_lr) {
                 x_3 += op_abs(s);

@@ -22,13 +22,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_z FORMAT_4
-#define FORMAT_high_0 FORMAT_9
-#define FORMAT_low_0 FORMAT_10
 
 #include "tiles.h"
 
@@ -58,7 +51,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const bool p0_is_new = FLAG_has_p0 ? (bool)SCALARS(BUFFER_p0_is_new)[0] : 0;
     const bool z_is_new = FLAG_has_z ? (bool)SCALARS(BUFFER_z_is_new)[0] : 0;
@@ -66,29 +59,28 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real dividend_factor = (real)frame->group[4];
     const real d_times_d_times_rsqrt_d0 = (real)SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0];
     const real memory = (real)frame->group[6];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) p0_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_p0) *p0_at = open_tile(p0_room, sizeof *p0_room, frame, SLOT_p0, position, tile.size);
-        const STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        const STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(p0); OPEN(s); OPEN(z); OPEN_INDICES;
         real x_2 = 0;
         real x_3 = 0;
-        #pragma omp simd reduction(+ : x_2, x_3)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : x_2, x_3)) {
             real p0 = 0;
             real s = 0;
             real z = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_p0) {
+                p0 = LOAD(p0);
+            }
+            if (FLAG_has_s) {
+                s = LOAD(s);
+            }
+            if (FLAG_has_z) {
+                z = LOAD(z);
+            }
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -96,25 +88,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_p0) {
-                p0 = LOAD(FORMAT_p0, p0_at[i]);
                 p0 = p0_is_new ? param : p0;
             } else {
                 p0 = param;
             }
-            if (FLAG_has_s) {
-                s = LOAD(FORMAT_s, s_at[i]);
-            } else {
+            if (!FLAG_has_s) {
                 s = (real)0.0;
             }
             if (FLAG_has_z) {
-                z = LOAD(FORMAT_z, z_at[i]);
                 z = z_is_new ? param : z;
             } else {
                 z = param;
             }
-            real high = from_high(STRIDED ? indices[i] : first_index + i);
             real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-            real low = from_low(STRIDED ? indices[i] : first_index + i);
             dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
             bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
             real x = x_test ? grad : (real)0.0;
@@ -122,6 +108,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real sample_factor = sample_test ? x : (real)0.0;
             real sample = d_times_d_times_rsqrt_d0 * sample_factor;
             s = memory * s + sample;
+
             x_2 += sample * (p0 - z);
             x_3 += op_abs(s);
         }
@@ -206,13 +193,6 @@ enum {
     BUFFERS
 };
 enum { SHAPE_AXES = 0, LOOPS = 3, PASSES = 3, ADVANCES_STEP = 0 };
-#define FORMAT_param FORMAT_0
-#define FORMAT_grad FORMAT_1
-#define FORMAT_p0 FORMAT_2
-#define FORMAT_s FORMAT_3
-#define FORMAT_z FORMAT_4
-#define FORMAT_high_0 FORMAT_9
-#define FORMAT_low_0 FORMAT_10
 
 #include "tiles.h"
 
@@ -242,7 +222,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
 
 static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    BEGIN_JOB(ELEMENT, STREAMING);
     const real unscale = (real)frame->group[0];
     const bool p0_is_new = FLAG_has_p0 ? (bool)SCALARS(BUFFER_p0_is_new)[0] : 0;
     const bool z_is_new = FLAG_has_z ? (bool)SCALARS(BUFFER_z_is_new)[0] : 0;
@@ -250,29 +230,28 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real dividend_factor = (real)frame->group[4];
     const real d_times_d_times_rsqrt_d0 = (real)SCALARS(BUFFER_d_times_d_times_rsqrt_d0)[0];
     const real memory = (real)frame->group[6];
-    _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) p0_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(frame, ELEMENT, tile);
-        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_p0) *p0_at = open_tile(p0_room, sizeof *p0_room, frame, SLOT_p0, position, tile.size);
-        const STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        const STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
+    EACH_TILE {
+        OPEN(param); OPEN(grad); OPEN(p0); OPEN(s); OPEN(z); OPEN_INDICES;
         real x_2 = 0;
         real x_3 = 0;
-        #pragma omp simd reduction(+ : x_2, x_3)
-        for (int i = 0; i < tile.size; i++) {
+        EACH_ELEMENT(reduction(+ : x_2, x_3)) {
             real p0 = 0;
             real s = 0;
             real z = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            real param = LOAD(param);
+            real grad = LOAD(grad);
+            if (FLAG_has_p0) {
+                p0 = LOAD(p0);
+            }
+            if (FLAG_has_s) {
+                s = LOAD(s);
+            }
+            if (FLAG_has_z) {
+                z = LOAD(z);
+            }
+            real high = from_high(INDEX);
+            real low = from_low(INDEX);
+
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -280,25 +259,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_p0) {
-                p0 = LOAD(FORMAT_p0, p0_at[i]);
                 p0 = p0_is_new ? param : p0;
             } else {
                 p0 = param;
             }
-            if (FLAG_has_s) {
-                s = LOAD(FORMAT_s, s_at[i]);
-            } else {
+            if (!FLAG_has_s) {
                 s = (real)0.0;
             }
             if (FLAG_has_z) {
-                z = LOAD(FORMAT_z, z_at[i]);
                 z = z_is_new ? param : z;
             } else {
                 z = param;
             }
-            real high = from_high(STRIDED ? indices[i] : first_index + i);
             real dividend = (high - slice_p * op_floor(high / slice_p)) * dividend_factor;
-            real low = from_low(STRIDED ? indices[i] : first_index + i);
             dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
             bool x_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
             real x = x_test ? grad : (real)0.0;
@@ -306,6 +279,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real sample_factor = sample_test ? x : (real)0.0;
             real sample = d_times_d_times_rsqrt_d0 * sample_factor;
             s = memory * s + sample;
+
             x_2 += sample * (p0 - z);
             x_3 += op_abs(s);
         }

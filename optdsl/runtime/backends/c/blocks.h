@@ -7,7 +7,7 @@
 
 enum { BLOCK = 64, NOT_FINITE = -128 };
 
-#define EACH_VECTOR(size) _Pragma("GCC unroll 8") for (int i = 0; i < (size); i += VECTOR)
+#define EACH_VECTOR(size) for (int i = 0; i < (size); i += VECTOR)
 #define FLOATS_AT(values) (*(Floats *)((values) + i))
 
 /* What codes are rounded with. */
@@ -59,7 +59,7 @@ INLINE float measure_block(float *restrict first_roots, const float *restrict va
 {
     Ints peak = {0}, negative = {0};
     EACH_VECTOR(size) {
-        const Floats value = (Floats)((Ints)FLOATS_AT(values) & first_lanes(size - i));
+        const Floats value = size == BLOCK ? FLOATS_AT(values) : (Floats)((Ints)FLOATS_AT(values) & first_lanes(size - i));
         peak = higher(peak, (Ints)magnitudes(value)), negative |= value < 0;
         FLOATS_AT(first_roots) = roots(magnitudes(value));
     }
@@ -111,7 +111,7 @@ static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, con
          size = smaller(BLOCK, columns - column), done < (count);                                          \
          done += size, block++, column = column + size < columns ? column + size : 0)
 
-/* Calls a function whose last argument is a block's size. For a full block that is a constant, which unrolls its loops. */
+/* Calls a function whose last argument is a block's size. For a full block that is a constant. */
 #define BY_SIZE(function, ...) (size == BLOCK ? function(__VA_ARGS__, BLOCK) : function(__VA_ARGS__, (int)size))
 
 INLINE float *scales_at(const Frame *frame, int slot, int64_t position)
