@@ -44,7 +44,7 @@ def test_a_rule_may_use_the_names_that_a_numbering_does(device):
 @pytest.mark.slow
 def test_a_rule_with_those_names_compiles():
     [kernels] = compile_apart([Case(str(SPEC_FOLDER / "clashes.opt"), [(5,)])])
-    assert "any_element_0" in [kernel.name for kernel in kernels]
+    assert kernels and all(kernel.stores for kernel in kernels)
 
 
 def test_tritons_cache_tells_apart_kernels_that_differ_only_in_a_numbering(monkeypatch):

@@ -105,10 +105,11 @@ class _Printer:
         )
 
     def _is_load(self, statement: Statement) -> bool:
-        """Whether a statement moves above the arithmetic. Whole matrices would fill more registers there."""
+        """Whether a statement moves above the arithmetic. Beside whole matrices, early loads take more registers."""
+        has_whole_matrices = self._kernel.loop.level is Level.ELEMENT and not self._kernel.is_sweep
         match statement:
-            case Assign(value=Load(slot, level)):
-                return slot not in self._unit.sources and (self._kernel.is_sweep or level is not Level.ELEMENT)
+            case Assign(value=Load(slot)):
+                return slot not in self._unit.sources and not has_whole_matrices
         return isinstance(statement, Fetch)
 
     def _single_tile(self, work: list[str]) -> list[str]:
