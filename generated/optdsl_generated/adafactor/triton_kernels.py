@@ -541,8 +541,6 @@ def matrix_small_matrices_0(
     rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
     floor = memory.number(numbers, entry, MatrixNumbers.floor, config.work)
     one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
-    row_var = memory.load(row_var_ptr, at_row, config)
-    col_var = memory.load(col_var_ptr, at_column, config)
 
     grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     if IS_SCALED:
@@ -551,8 +549,10 @@ def matrix_small_matrices_0(
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
+    row_var = memory.load(row_var_ptr, at_row, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     column_sum_row_var = reductions.along("sum", row_var, at_row, config, axis=-2)
+    col_var = memory.load(col_var_ptr, at_column, config)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
@@ -633,10 +633,10 @@ def matrix_small_matrices_1(
     )
     param_factor = memory.load_scalar(entry, MatrixSmallFields.param_factor, config.work)
     stored_grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
-    row_var = memory.load(row_var_ptr, at_row, config)
-    col_var = memory.load(col_var_ptr, at_column, config)
 
+    row_var = memory.load(row_var_ptr, at_row, config)
     column_sum_row_var = reductions.along("sum", row_var, at_row, config, axis=-2)
+    col_var = memory.load(col_var_ptr, at_column, config)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
     # Normalise the rows first: row_var * col_var can overflow.

@@ -517,7 +517,6 @@ def rank2_viewed_small_matrices_0(
         entry, Rank2ViewedSmallFields.lr_over_one_minus_beta1_to_step, config.work
     )
     stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedSmallFields.grad, config)
-    vmean = memory.load(vmean_ptr, at_row, config)
 
     grad = stored_grad
     if IS_SCALED:
@@ -525,6 +524,7 @@ def rank2_viewed_small_matrices_0(
     if MAXIMIZE:
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    vmean = memory.load(vmean_ptr, at_row, config)
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
     # The root comes first: v over a small correction can overflow.

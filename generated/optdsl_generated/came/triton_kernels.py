@@ -726,8 +726,6 @@ def matrix_small_matrices_0(
     columns = memory.load_scalar(entry, MatrixSmallFields.columns, config.work)
     eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
 
     grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     if IS_SCALED:
@@ -736,8 +734,10 @@ def matrix_small_matrices_0(
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -823,12 +823,10 @@ def matrix_small_matrices_1(
     decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
     lr = memory.number(numbers, entry, MatrixNumbers.lr, config.work)
     stored_grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
-    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
-    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
 
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
@@ -847,8 +845,10 @@ def matrix_small_matrices_1(
     noise = direction - exp_avg
     row_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, config, axis=-1)
     column_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, config, axis=-2)
+    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_square_noise, columns) + eps2)
     column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, config, axis=-2)
+    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_square_noise, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))

@@ -1019,12 +1019,11 @@ def matrix_viewed_small_matrices_0(
     if not IS_MUON:
         param_factor = memory.load_scalar(entry, MatrixViewedSmallFields.param_factor, config.work)
     stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
-    if IS_MUON:
-        second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
 
     if IS_MUON:
         direction = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
         row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
+        second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
         second_momentum_buffer = ops.lerp(
             second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
         )

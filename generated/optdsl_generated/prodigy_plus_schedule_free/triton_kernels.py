@@ -1319,9 +1319,6 @@ def matrix_viewed_small_matrices_0(
     direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
         d_times_eps = memory.load_scalar(entry, MatrixViewedSmallFields.d_times_eps, config.work)
-    if CONDITION:
-        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
 
     grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
     if IS_SCALED:
@@ -1331,11 +1328,13 @@ def matrix_viewed_small_matrices_0(
     if CONDITION:
         row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
         column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
+        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
         if not SCALE_TEST:
             column_sum_rows = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
         sqrt_rows = ops.sqrt(exp_avg_sq_row)
+        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
         if SCALE_TEST:
@@ -1446,9 +1445,6 @@ def matrix_viewed_small_matrices_1(
     param_factor = memory.load_scalar(entry, MatrixViewedSmallFields.param_factor, config.work)
     p0_is_new = memory.load_scalar(entry, MatrixViewedSmallFields.p0_is_new, config.work) != 0
     stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
-    if CONDITION:
-        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
 
     grad = stored_grad
     if IS_SCALED:
@@ -1458,11 +1454,13 @@ def matrix_viewed_small_matrices_1(
     if CONDITION:
         row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
         column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
+        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
         if not SCALE_TEST:
             column_sum_rows = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
         sqrt_rows = ops.sqrt(exp_avg_sq_row)
+        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
         if SCALE_TEST:

@@ -229,7 +229,6 @@ def rank2_small_matrices_0(
     eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
     lr = memory.number(numbers, entry, Rank2Numbers.lr, config.work)
     stored_grad = memory.load_elements(grad_slot, at_grad, Rank2SmallFields.grad, config)
-    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
 
     grad = stored_grad
     if IS_SCALED:
@@ -237,6 +236,7 @@ def rank2_small_matrices_0(
     if MAXIMIZE:
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
     sum = sum + ops.div(row_sum_square_grad, columns)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
     param = memory.load_elements(param_slot, at_param, Rank2SmallFields.param, config)
@@ -496,7 +496,6 @@ def rank3_up_small_matrices_0(
     eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
     lr = memory.number(numbers, entry, Rank3UpNumbers.lr, config.work)
     stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpSmallFields.grad, config)
-    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
 
     grad = stored_grad
     if IS_SCALED:
@@ -504,6 +503,7 @@ def rank3_up_small_matrices_0(
     if MAXIMIZE:
         grad = ops.neg(grad)
     neuron_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
     param = memory.load_elements(param_slot, at_param, Rank3UpSmallFields.param, config)

@@ -17,7 +17,7 @@ class Numbering(tl.constexpr):  # type: ignore[misc]
     def __init__(self, *names: str) -> None:
         positions = {name: position for position, name in enumerate(names)}
         super().__init__(SimpleNamespace(**positions))
-        vars(self).update(positions)
+        self.__dict__.update(positions)
 
 
 class Buffer(NamedTuple):
