@@ -47,7 +47,7 @@ def block(rng, names, has_loops, depth=0, tests=TESTS):
 
 
 @pytest.mark.filterwarnings("ignore:<spec>")  # Some names are never used.
-@pytest.mark.parametrize("seed", range(300 if IS_LONG else 4))
+@pytest.mark.parametrize("seed", range(300 if IS_LONG else 2))
 @pytest.mark.parametrize("has_loops", [False, True])
 def test_random_copies(has_loops, seed):
     rng = Random(f"{has_loops} {seed}")

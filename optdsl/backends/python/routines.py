@@ -100,7 +100,7 @@ class _Printer:
 
     def print(self, name: str) -> Function:
         work = [each for each in self._stage.body if each.var.level is not Level.GROUP]
-        statements = [*work, *self._stage.stores]
+        statements: list[Statement] = [*work, *self._stage.stores]
         self._names = flow.name_variables(
             list(self._one_round(statements, ())), self._namespace, given=self._host.names, carried=self._carried
         )
