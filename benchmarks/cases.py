@@ -11,7 +11,7 @@ import torch
 
 import optdsl.optim
 import optdsl.wrappers
-from benchmarks import changes, neurons
+from benchmarks import changes, functions, neurons
 
 Factory = Callable[..., torch.optim.Optimizer]
 
@@ -33,11 +33,14 @@ class Case:
     group_for_each: bool = False
     # Makes optdsl's optimizer from its class and arguments, and may put more work into its `step`.
     make: Callable[..., Any] = operator.call
+    most_floors: float | None = None  # The target of a row that has no peer.
 
     @property
     def cls(self) -> Any:
         if self.section == "neurons":
             return neurons.rule_named(self.name)
+        if self.name == "Functions":
+            return functions.rule()
         *outer, inner = self.name.rstrip("]").split("[")
         cls = getattr(optdsl.optim, inner)
         return getattr(optdsl.wrappers, outer[0])[cls] if outer else cls
@@ -253,6 +256,18 @@ def _beside_their_packages() -> list[Case]:
     return [Case("catalogue", name, "gpt2", each) for name, each in peers.items()]
 
 
+def _by_processor(with_avx512: float, otherwise: float) -> float:
+    return with_avx512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else otherwise
+
+
+def _functions() -> list[Case]:
+    case = partial(Case, "functions", workload="gpt2", peers={})
+    return [
+        case("MADGRAD", most_floors=_by_processor(6, 8), detail="with cube roots"),
+        case("Functions", most_floors=_by_processor(8, 14), detail="with `exp`, `tanh` and `atan2`"),
+    ]
+
+
 def _formats() -> list[Case]:
     case = partial(Case, "formats", "AdamW", "gpt2")
     coded = partial(case, options={"state_dtype": torch.int8}, detail="8-bit")
@@ -261,9 +276,10 @@ def _formats() -> list[Case]:
     return [
         coded({"bitsandbytes": partial(_installed, "bitsandbytes.optim:AdamW8bit")}, 10.0),
         coded({"torchao": partial(_installed, "torchao.optim:AdamW8bit")}, 1.0),
-        coded(own, 1 / 1.5),
+        coded(own, _by_processor(0.9, 0.7)),
+        replace(coded(own, _by_processor(0.7, 0.55)), workload="odd"),
         replace(coded(own, None), workload="lora"),
-        case(own, None, exact, torch.bfloat16, detail="exact bfloat16"),
+        case(own, _by_processor(1.0, 0.9), exact, torch.bfloat16, detail="exact bfloat16"),
         case(own, None, exact | {"state_dtype": torch.int8}, torch.bfloat16, detail="8-bit, exact bfloat16"),
     ]
 
@@ -316,7 +332,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
     ]
 
     cases += _host_times() + _whole_updates() + _wrappers() + _formats() + _neurons() + _sparse()
-    cases += _beside_their_packages()
+    cases += _functions() + _beside_their_packages()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}
@@ -329,8 +345,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
 
     for name in ("AdamW", "Adafactor"):
         own: dict[str, Factory] = {"optdsl float32": getattr(optdsl.optim, name)}
-        has_avx512 = not on_gpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        target = 1.5 if has_avx512 and name == "AdamW" else 1.0
+        target = _by_processor(1.6, 1.3) if name == "AdamW" else 1.0
         cases.append(Case("bfloat16", name, "gpt2", own, target, dtype=torch.bfloat16))
 
     nearest: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}

@@ -23,6 +23,7 @@ SECTIONS = {
     "wrappers": "Wrappers, beside the rule alone or a rule that has them built in",
     "formats": "8-bit state and exact weights",
     "sparse": "Sparse gradients for 4,096 rows of a table of a million, with 64 columns",
+    "functions": "Rules whose time goes to functions",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
@@ -42,7 +43,7 @@ implementations in a row take turns in one process.
 | Speed | The fastest peer's time, divided by optdsl's |
 {limits}
 | Extra | The peak of torch's allocator during a step, beyond the state, as a share of the parameters |
-| Target | The speed (×) or the bandwidth (%) that the project aims for. It is judged before rounding. |"""
+| Target | The speed (×), the floors or the bandwidth (%) that the project aims for. It is judged before rounding. |"""
 CPU_LIMITS = (
     "| Floors | optdsl's time, divided by that of the least that any optimizer does: "
     "`torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element |\n"
@@ -79,6 +80,9 @@ class Result:
     def verdict(self) -> str:
         if self.case.target is not None and self.speed is not None:
             return f"{self.case.target:.3g}×: {'met' if self.speed >= self.case.target else '**missed**'}"
+        if self.case.most_floors is not None and not self.queued:
+            is_met = self.times["optdsl"] <= self.case.most_floors * self.floor
+            return f"{self.case.most_floors:.3g} floors: {'met' if is_met else '**missed**'}"
         if self.case.section == "catalogue":
             return f"{BANDWIDTH_TARGET:.0%}: {'met' if self.bandwidth >= BANDWIDTH_TARGET else '**missed**'}"
         return ""
