@@ -7,7 +7,14 @@
 
 enum { BLOCK = 64, NOT_FINITE = -128 };
 
-#define EACH_VECTOR(size) for (int i = 0; i < (size); i += VECTOR)
+/* Runs statements with `i` at each vector of a block. Those of a full block are unrolled. */
+#define EACH_VECTOR(size, ...)                                      \
+    if (__builtin_constant_p(size)) {                               \
+        _Pragma("GCC unroll 16")                                    \
+        for (int i = 0; i < (size); i += VECTOR) { __VA_ARGS__; }   \
+    } else                                                          \
+        for (int i = 0; i < (size); i += VECTOR) { __VA_ARGS__; }
+
 #define FLOATS_AT(values) (*(Floats *)((values) + i))
 
 /* What codes are rounded with. */
@@ -31,54 +38,58 @@ INLINE float factor_of(float scale)
 /* The codes of values, without their signs, given the square roots of their magnitudes. */
 INLINE Ints unsigned_codes(Floats root, Floats factor, CodeNoise noise)
 {
-    /* Adding 2^23 has the processor round to a whole number, which it leaves in the low bits. */
-    const Words fine = (Words)(roots(root) * factor + 0x1p23f) - bits_of(0x1p23f);
+    const Words fine = (Words)rounded(roots(root) * factor);
     return (Ints)((STOCHASTIC_CODES ? fine + (*(const Words *)noise.words * noise.multiplier >> 20) : fine + 2048) >> 12);
 }
 
-INLINE Ints with_signs(Ints code, Floats value) { return (code ^ (value < 0)) - (value < 0); }
 INLINE Ints kept_above_zero(Ints code, Ints is_positive) { return higher(code, is_positive & 1); }
 
 INLINE void decode_block(float *restrict values, const uint8_t *restrict codes, float scale, int size)
 {
-    if (signbit(scale))
-        EACH_VECTOR(size) {
+    if (signbit(scale)) {
+        EACH_VECTOR(size,
             const Ints code = load_bytes(codes + i, true);
-            FLOATS_AT(values) = signed_values(code, floats_of(code) * (float)(1.0 / 127), filled(-scale));
-        }
-    else
-        EACH_VECTOR(size) {
+            FLOATS_AT(values) = signed_values(code, floats_of(code) * (float)(1.0 / 127), filled(-scale)));
+    } else {
+        EACH_VECTOR(size,
             const Floats root = floats_of(load_bytes(codes + i, false)) * (float)(1.0 / 255);
-            FLOATS_AT(values) = root * root * (root * root) * scale;
-        }
+            FLOATS_AT(values) = root * root * (root * root) * scale);
+    }
 }
 
 /* Returns a block's largest magnitude, negated if a value is below zero. It also takes the first of each value's two
  * roots, so that the divider works through both passes. */
 INLINE float measure_block(float *restrict first_roots, const float *restrict values, int size)
 {
-    Ints peak = {0}, negative = {0};
-    EACH_VECTOR(size) {
-        const Floats value = size == BLOCK ? FLOATS_AT(values) : (Floats)((Ints)FLOATS_AT(values) & first_lanes(size - i));
-        peak = higher(peak, (Ints)magnitudes(value)), negative |= value < 0;
-        FLOATS_AT(first_roots) = roots(magnitudes(value));
-    }
-    return float_of((uint32_t)highest(peak) | (uint32_t)any(negative) << 31);
+    Ints peak = {0};
+    Floats least = {0};
+    EACH_VECTOR(size,
+        const Floats value = (Floats)((Ints)FLOATS_AT(values) & first_lanes(size - i));
+        peak = higher(peak, (Ints)magnitudes(value)), least = lower(value, least);
+        FLOATS_AT(first_roots) = roots(magnitudes(value)));
+    return float_of((uint32_t)highest(peak) | (uint32_t)any(least < 0) << 31);
+}
+
+INLINE Ints codes_at(int i, const float *values, const float *first_roots, float factor, CodeNoise noise, bool has_negative)
+{
+    const Ints code = unsigned_codes(FLOATS_AT(first_roots), filled(factor), noise_from(noise, i));
+    return has_negative ? with_signs(code, FLOATS_AT(values)) : kept_above_zero(code, FLOATS_AT(values) > 0);
 }
 
 INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, const float *restrict first_roots, float factor,
                          CodeNoise noise, bool has_negative, int size)
 {
-    if (has_negative)
-        EACH_VECTOR(size) {
-            const Ints code = unsigned_codes(FLOATS_AT(first_roots), filled(factor), noise_from(noise, i));
-            store_bytes(codes + i, with_signs(code, FLOATS_AT(values)));
-        }
-    else
-        EACH_VECTOR(size) {
-            const Ints code = unsigned_codes(FLOATS_AT(first_roots), filled(factor), noise_from(noise, i));
-            store_bytes(codes + i, kept_above_zero(code, FLOATS_AT(values) > 0));
-        }
+    int i = 0;
+#pragma GCC unroll 2
+    for (; size == BLOCK && i < BLOCK; i += 4 * VECTOR) {
+        Ints four[4];
+#pragma GCC unroll 4
+        for (int number = 0; number < 4; number++)
+            four[number] = codes_at(i + number * VECTOR, values, first_roots, factor, noise, has_negative);
+        store_four(codes + i, four, has_negative);
+    }
+    for (; i < size; i += VECTOR)
+        store_bytes(codes + i, codes_at(i, values, first_roots, factor, noise, has_negative));
 }
 
 /* A short block's scale is rounded up to a power of 4, of which the highest byte is stored. */
@@ -144,10 +155,12 @@ static __attribute__((unused)) void encode_blocks(const float *values, CodeNoise
         factors[block] = factor_of(scales[block]);
     EACH_BLOCK(position, count) {
         const CodeNoise own = noise_from(noise, (int)done);
-        if (isfinite(scales[block]))
-            BY_SIZE(encode_block, codes + done, values + done, first_roots + done, factors[block], own, signbit(scales[block]));
-        else
+        if (!isfinite(scales[block]))
             scales[block] = encode_not_finite(codes + done, values + done, own, (int)size, false);
+        else if (signbit(scales[block]))
+            BY_SIZE(encode_block, codes + done, values + done, first_roots + done, factors[block], own, true);
+        else
+            BY_SIZE(encode_block, codes + done, values + done, first_roots + done, factors[block], own, false);
     }
     if (codes != stored)
         memcpy(stored, codes, count);

@@ -35,9 +35,16 @@ INLINE Ints load_bytes(const uint8_t *at, bool is_signed)
 }
 
 INLINE void store_bytes(uint8_t *at, Ints x) { _mm_storeu_si128((void *)at, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE Ints rounded(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+INLINE Floats lower(Floats x, Floats y) { return _mm512_min_ps(x, y); }
 INLINE Ints higher(Ints x, Ints y) { return (Ints)_mm512_max_epi32((__m512i)x, (__m512i)y); }
 INLINE int32_t highest(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+
+INLINE Ints with_signs(Ints x, Floats like)
+{
+    return (Ints)_mm512_mask_sub_epi32((__m512i)x, _mm512_cmp_ps_mask(like, (Floats){0}, _CMP_LT_OQ), (__m512i){0}, (__m512i)x);
+}
 
 /* The divider would take most of a step. One step of Newton's method brings a 14-bit estimate within 0.6 of the last
  * place, which the format's first rounding absorbs. */
@@ -62,6 +69,17 @@ INLINE void store_bytes(uint8_t *at, Ints x)
     _mm_storel_epi64((void *)at, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
+#define STORES_FOUR
+INLINE void store_four(uint8_t *at, const Ints *x, bool is_signed)
+{
+    const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    const __m256i bytes = is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+    _mm256_storeu_si256((void *)at, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+INLINE Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+INLINE Ints with_signs(Ints x, Floats like) { return (Ints)_mm256_sign_epi32((__m256i)x, (__m256i)like); }
+INLINE Floats lower(Floats x, Floats y) { return _mm256_min_ps(x, y); }
 INLINE Ints higher(Ints x, Ints y) { return (Ints)_mm256_max_epi32((__m256i)x, (__m256i)y); }
 
 INLINE int32_t highest(Ints x)
@@ -86,8 +104,21 @@ INLINE void store_bytes(uint8_t *at, Ints x)
         at[lane] = (uint8_t)x[lane];
 }
 
+/* Adding 2^23 has the processor round to a whole number, which it leaves in the low bits. */
+INLINE Ints rounded(Floats x) { return (Ints)((Words)(x + 0x1p23f) - bits_of(0x1p23f)); }
+INLINE Ints with_signs(Ints x, Floats like) { return (x ^ (like < 0)) - (like < 0); }
+INLINE Floats lower(Floats x, Floats y) { return (Floats)(((Ints)x & (x < y)) | ((Ints)y & ~(x < y))); }
 INLINE Ints higher(Ints x, Ints y) { return (x & (x > y)) | (y & (x <= y)); }
 INLINE int32_t highest(Ints x) { return (int32_t)larger(larger(x[0], x[1]), larger(x[2], x[3])); }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 INLINE Floats roots(Floats x) { return (Floats){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+#endif
+
+#ifndef STORES_FOUR
+INLINE void store_four(uint8_t *at, const Ints *x, bool is_signed)
+{
+#pragma GCC unroll 4
+    for (int number = 0; number < 4; number++)
+        store_bytes(at + number * VECTOR, x[number]);
+}
 #endif
