@@ -112,7 +112,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 STORE(new_x0, param);
             }
         }
-        CLOSE(param); CLOSE(grad_sum_sq); CLOSE(s); if (x0_is_new) CLOSE(new_x0);
+        CLOSE(param); CLOSE(grad_sum_sq); CLOSE(s); CLOSE_IF(x0_is_new, new_x0);
     }
 }
 

@@ -169,7 +169,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 STORE(exp_avg, exp_avg);
             }
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(exp_avg); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(exp_avg); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 

@@ -199,7 +199,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             STORE(exp_avg_sq, exp_avg_sq);
             STORE(z, z);
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 
@@ -500,7 +500,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             }
             STORE(z, z);
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 
@@ -959,7 +959,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
             }
             STORE(z, z);
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 
@@ -1434,7 +1434,7 @@ static void each_element_3(const Frame *frame, int64_t job_number)
             }
             STORE(z, z);
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 
@@ -2076,7 +2076,7 @@ static void each_element_4(const Frame *frame, int64_t job_number)
             }
             STORE(z, z);
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 
@@ -2431,7 +2431,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             }
             STORE(z, z);
         }
-        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); if (p0_is_new) CLOSE(new_p0);
+        CLOSE(param); CLOSE(s); CLOSE(exp_avg_sq); CLOSE(z); CLOSE_IF(p0_is_new, new_p0);
     }
 }
 

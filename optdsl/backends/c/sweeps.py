@@ -128,7 +128,7 @@ class SweepPrinter(LoopPrinter):
             return self._open(store.slot)
         test, alias = self.names[store.only_if], self._aliases.fresh(f"new_{store.slot}")
         self._opening.append(f"OPEN_IF({test}, {alias}, {self.slots[store.slot]});")
-        self._closing.append(f"if ({test}) CLOSE({alias});")
+        self._closing.append(f"CLOSE_IF({test}, {alias});")
         return alias
 
     def load(self, slot: str) -> str:

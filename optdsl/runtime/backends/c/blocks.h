@@ -80,7 +80,6 @@ INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, 
                          CodeNoise noise, bool has_negative, int size)
 {
     int i = 0;
-#pragma GCC unroll 2
     for (; size == BLOCK && i < BLOCK; i += 4 * VECTOR) {
         Ints four[4];
 #pragma GCC unroll 4
@@ -116,14 +115,19 @@ static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, con
     return scale;
 }
 
-/* Sets `done`, `size` and `block` for each block of a tile. Each row starts one. */
-#define EACH_BLOCK(position, count)                                                                        \
-    for (int64_t columns = frame->shape.columns, column = (position) % columns, done = 0, size, block = 0; \
-         size = smaller(BLOCK, columns - column), done < (count);                                          \
-         done += size, block++, column = column + size < columns ? column + size : 0)
-
-/* Calls a function whose last argument is a block's size. For a full block that is a constant. */
-#define BY_SIZE(function, ...) (size == BLOCK ? function(__VA_ARGS__, BLOCK) : function(__VA_ARGS__, (int)size))
+/* Runs statements for each block of a tile, with its number in `block`, its start in `done` and its length in `size`.
+ * Each row starts a block. They are compiled apart for full blocks, where `size` is a constant. */
+#define EACH_BLOCK(count, ...)                                                                                    \
+    for (int64_t width = smaller(count, frame->shape.columns), done = 0, block = 0; done < (count);) {            \
+        for (const int64_t size = BLOCK, end = done + width - width % BLOCK; done < end; done += size, block++) { \
+            __VA_ARGS__;                                                                                          \
+        }                                                                                                         \
+        const int size = (int)(width % BLOCK);                                                                    \
+        if (size) {                                                                                               \
+            __VA_ARGS__;                                                                                          \
+            done += size, block++;                                                                                \
+        }                                                                                                         \
+    }
 
 INLINE float *scales_at(const Frame *frame, int slot, int64_t position)
 {
@@ -131,37 +135,49 @@ INLINE float *scales_at(const Frame *frame, int slot, int64_t position)
     return EXTRA_AT(float, slot, position / columns * pieces(columns, BLOCK) + position % columns / BLOCK);
 }
 
+/* A tile's codes, where whole vectors of them can be read. */
+INLINE const uint8_t *codes_to_read(uint8_t *room, const Frame *frame, int slot, int64_t position, int count)
+{
+    const uint8_t *stored = SLOT_AT(uint8_t, slot, position);
+    return frame->shape.columns % VECTOR ? memcpy(room, stored, count) : stored;
+}
+
 static __attribute__((unused)) void decode_blocks(float *values, const Frame *frame, int slot, int64_t position, int count)
 {
     uint8_t room[ROOM];
-    const uint8_t *stored = SLOT_AT(uint8_t, slot, position);
-    const uint8_t *codes = frame->shape.columns % VECTOR ? memcpy(room, stored, count) : stored;
+    const uint8_t *codes = codes_to_read(room, frame, slot, position, count);
     const float *scales = scales_at(frame, slot, position);
-    EACH_BLOCK(position, count)
-        BY_SIZE(decode_block, values + done, codes + done, scales[block]);
+    EACH_BLOCK(count, decode_block(values + done, codes + done, scales[block], size))
 }
 
+/* Encoding waits for the divider, so other work is done beside it. It asks for the memory of the tile at `next`, and if
+ * given `next_values`, decodes that tile too, which must then be of the same size. */
 static __attribute__((unused)) void encode_blocks(const float *values, CodeNoise noise, const Frame *frame, int slot,
-                                                  int64_t position, int count)
+                                                  int64_t position, int count, float *next_values, int64_t next)
 {
     _Alignas(CACHE_LINE) float first_roots[ROOM], factors[TILE];
     uint8_t room[ROOM], *stored = SLOT_AT(uint8_t, slot, position), *codes = frame->shape.columns % VECTOR ? room : stored;
-    float *scales = scales_at(frame, slot, position);
+    const uint8_t *next_codes = next_values ? codes_to_read(room, frame, slot, next, count) : NULL;
+    float *scales = scales_at(frame, slot, position), *next_scales = scales_at(frame, slot, next);
     int blocks = 0;
-    EACH_BLOCK(position, count)
-        scales[blocks++] = BY_SIZE(measure_block, first_roots + done, values + done);
+    EACH_BLOCK(count,
+        prefetch_slot(frame, SLOT_grad, next + done, BLOCK);
+        scales[blocks++] = measure_block(first_roots + done, values + done, size);
+        if (next_values)
+            decode_block(next_values + done, next_codes + done, next_scales[block], size))
 #pragma omp simd
     for (int block = 0; block < blocks; block++)
         factors[block] = factor_of(scales[block]);
-    EACH_BLOCK(position, count) {
-        const CodeNoise own = noise_from(noise, (int)done);
-        if (!isfinite(scales[block]))
-            scales[block] = encode_not_finite(codes + done, values + done, own, (int)size, false);
+    EACH_BLOCK(count,
+        prefetch_slot(frame, SLOT_param, next + done, BLOCK);
+        __builtin_prefetch(SLOT_AT(uint8_t, slot, next + count + done));
+        const CodeNoise own = noise_from(noise, done);
+        if (!is_finite(scales[block]))
+            scales[block] = encode_not_finite(codes + done, values + done, own, size, false);
         else if (signbit(scales[block]))
-            BY_SIZE(encode_block, codes + done, values + done, first_roots + done, factors[block], own, true);
+            encode_block(codes + done, values + done, first_roots + done, factors[block], own, true, size);
         else
-            BY_SIZE(encode_block, codes + done, values + done, first_roots + done, factors[block], own, false);
-    }
+            encode_block(codes + done, values + done, first_roots + done, factors[block], own, false, size))
     if (codes != stored)
         memcpy(stored, codes, count);
 }

@@ -15,6 +15,20 @@ INLINE bool is_split(Format format) { return format == SPLIT_BF16 || format == S
 INLINE bool is_in_blocks(Format format) { return format == BLOCKS || format == SHORT_BLOCKS; }
 INLINE size_t stored_size(Format format) { return format == F64 ? 8 : format == F32 ? 4 : is_in_blocks(format) ? 1 : 2; }
 
+/* Asks for the memory of `count` of a slot's values, which a loop will come to later. */
+INLINE void prefetch_slot(const Frame *frame, int slot, int64_t position, int count)
+{
+    const size_t size = stored_size(formats[slot]);
+    if (STRIDED || SPARSE)
+        return;
+#pragma GCC unroll 16
+    for (size_t line = 0; line < count * size; line += CACHE_LINE) {
+        __builtin_prefetch(SLOT_AT(char, slot, position * size + line));
+        if (is_split(formats[slot]))
+            __builtin_prefetch(EXTRA_AT(char, slot, position * size + line));
+    }
+}
+
 #include "split.h"
 #if HAS_BLOCKS /* Their intrinsics take longer to compile than most kernels do. */
 #include "blocks.h"
@@ -22,7 +36,7 @@ INLINE size_t stored_size(Format format) { return format == F64 ? 8 : format == 
 #endif
 
 typedef union {
-    _Alignas(CACHE_LINE) float singles[ROOM];
+    _Alignas(CACHE_LINE) float singles[2][ROOM]; /* Tiles in blocks take turns, since one is decoded while the last is encoded. */
     double doubles[ROOM];
     uint16_t halves[2][ROOM];
 } Room;
@@ -36,15 +50,18 @@ typedef struct {
 
 INLINE Opened in_room(Room *room, int slot) { return (Opened){formats[slot], room, (int16_t *)room->halves[1]}; }
 
-/* A loop over pairs takes one element too many of an odd tile, so it is `padded`. */
-INLINE Opened open_tile(Room *room, const Frame *frame, int slot, int64_t position, int count, bool padded)
+/* A loop over pairs takes one element too many of an odd tile, so it is `padded`. `decoded` is what closing the last
+ * tile returned, or NULL. */
+INLINE Opened open_tile(Room *room, float *decoded, const Frame *frame, int slot, int64_t position, int count, bool padded)
 {
     const Axis *axes = axes_of(frame, slot);
     Opened tile = in_room(room, slot);
 #if HAS_BLOCKS
     if (is_in_blocks(tile.format)) {
-        if (frame->entry->fields[slot])
-            (tile.format == BLOCKS ? decode_blocks : decode_short_blocks)(room->singles, frame, slot, position, count);
+        if (tile.format == BLOCKS && decoded)
+            tile.values = decoded;
+        else if (frame->entry->fields[slot])
+            (tile.format == BLOCKS ? decode_blocks : decode_short_blocks)(tile.values, frame, slot, position, count);
         return tile;
     }
 #endif
@@ -54,21 +71,28 @@ INLINE Opened open_tile(Room *room, const Frame *frame, int slot, int64_t positi
     return tile;
 }
 
-/* With STOCHASTIC_CODES, the loop has left each element's word for rounding in `words`. */
-INLINE void close_tile(Opened tile, const Frame *frame, int slot, int64_t position, int count, bool padded, const uint32_t *words)
+/* Writes a tile back. With STOCHASTIC_CODES, the loop has left each element's word for rounding in `words`. It returns
+ * the values of the `next` tile if it has decoded them, and otherwise NULL. */
+INLINE float *close_tile(Opened tile, Room *room, const Frame *frame, int slot, int64_t position, int count, bool padded,
+                         const uint32_t *words, Tile next)
 {
     const Axis *axes = axes_of(frame, slot);
 #if HAS_BLOCKS
-    if (is_in_blocks(tile.format)) {
-        const CodeNoise noise = {words, multipliers[slot]};
-        if (frame->entry->fields[slot])
-            (tile.format == BLOCKS ? encode_blocks : encode_short_blocks)(tile.values, noise, frame, slot, position, count);
-        return;
+    const CodeNoise noise = {words, multipliers[slot]};
+    if (tile.format == BLOCKS && frame->entry->fields[slot]) {
+        float *decoded = next.size == count ? room->singles[tile.values == room] : NULL;
+        encode_blocks(tile.values, noise, frame, slot, position, count, decoded, position_of(frame, ELEMENT, next));
+        return decoded;
     }
+    if (tile.format == SHORT_BLOCKS && frame->entry->fields[slot])
+        encode_short_blocks(tile.values, noise, frame, slot, position, count);
+    if (is_in_blocks(tile.format))
+        return NULL;
 #endif
     scatter(tile.values, SLOT_AT(char, slot, 0), stored_size(tile.format), axes, position, count, padded);
     if (is_split(tile.format))
         scatter(tile.remainders, EXTRA_AT(char, slot, 0), 2, axes, position, count, padded);
+    return NULL;
 }
 
 INLINE real load_element(Opened tile, int i)
@@ -116,18 +140,4 @@ INLINE uint32_t store_half(Opened tile, int turn, int half, uint32_t first, real
 {
     const uint32_t bits = nudged_to_bf16(value, noise);
     return half ? ((Pair *)tile.values)[turn] = (bits & 0xffff0000) | first : bits >> 16;
-}
-
-/* Asks for the memory of `count` of a slot's values, which a loop will come to later. */
-INLINE void prefetch_slot(const Frame *frame, int slot, int64_t position, int count)
-{
-    const size_t size = stored_size(formats[slot]);
-    if (!frame->entry->fields[slot])
-        return;
-#pragma GCC unroll 16
-    for (size_t line = 0; line < count * size; line += CACHE_LINE) {
-        __builtin_prefetch(SLOT_AT(char, slot, position * size + line));
-        if (is_split(formats[slot]))
-            __builtin_prefetch(EXTRA_AT(char, slot, position * size + line));
-    }
 }

@@ -28,7 +28,7 @@ INLINE uint32_t nudged_to_bf16(real value, uint32_t noise)
     const float single = (float)value;
     const uint32_t bits = bits_of(single);
     const uint32_t nudge = STOCHASTIC ? noise >> 16 : 0x7fff + (bits >> 16 & 1);
-    return single != single ? 0x7fc00000 : bits + nudge;
+    return bits_of(or_nanf(float_of(bits + nudge), single)); /* The sum can carry a NaN's payload into its sign. */
 }
 
 INLINE uint16_t to_bf16(real value, uint32_t noise) { return (uint16_t)(nudged_to_bf16(value, noise) >> 16); }

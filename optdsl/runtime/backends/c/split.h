@@ -6,18 +6,20 @@ typedef struct {
     int16_t remainder;
 } Split;
 
+/* The tests are on 16-bit numbers, of which a vector holds twice as many. */
+INLINE bool is_finite_bf16(uint16_t weight) { return (uint16_t)(weight & 0x7f80) != 0x7f80; }
+
 INLINE float joined_bf16(Split parts)
 {
-    const float single = (float)from_bf16(parts.weight);
-    const bool applies = is_finite(single) & ((single != 0) | (parts.remainder > 0));
-    return float_of(bits_of(single) + (applies ? parts.remainder : 0));
+    const int16_t finite = -is_finite_bf16(parts.weight), below_zero = -((uint16_t)(parts.weight << 1) == 0) & parts.remainder >> 15;
+    return float_of(((uint32_t)parts.weight << 16) + (int16_t)(parts.remainder & finite & ~below_zero));
 }
 
 INLINE Split split_bf16(float value)
 {
-    const uint32_t rounded = value != value ? 0x7fc00000 : bits_of(value) + 0x8000;
+    const uint16_t weight = (uint16_t)(bits_of(or_nanf(float_of(bits_of(value) + 0x8000), value)) >> 16);
     /* The weight has none of the low 16 bits, so the difference has the value's. */
-    return (Split){(uint16_t)(rounded >> 16), (int16_t)(is_finite(float_of(rounded)) ? bits_of(value) : 0)};
+    return (Split){weight, (int16_t)((int16_t)bits_of(value) & -is_finite_bf16(weight))};
 }
 
 /* What a remainder of 1 is worth beside a float16 weight. */

@@ -33,7 +33,7 @@ typedef real Reals[ROOM] __attribute__((aligned(CACHE_LINE)));
 #define AHEAD 512
 #endif
 #ifndef ALWAYS
-#define ALWAYS (CODED || ALL_BF16)
+#define ALWAYS 0
 #endif
 
 INLINE bool prefetches(Kind kind) { return !STRIDED && !SPARSE && (kind == SPREADING || ALWAYS); }
@@ -45,7 +45,7 @@ INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int
         return size;
 #pragma GCC unroll 32
     for (int slot = 0; slot < SLOTS; slot++)
-        if (is_open[slot])
+        if (is_open[slot] && frame->entry->fields[slot])
             prefetch_slot(frame, slot, position + from + AHEAD, STRETCH);
     return (int)smaller(from + STRETCH, size);
 }
@@ -60,6 +60,8 @@ INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int
     const Job *job = (Job[]){job_at(frame, LEVEL, job_number)};                                                   \
     _Alignas(CACHE_LINE) uint32_t indices[STRIDED ? ROOM : 1], words[STOCHASTIC_CODES ? ROOM : 1];                \
     uint32_t keyed = 0;                                                                                           \
+    Room rooms[SLOTS];                                                                                            \
+    float *decoded[SLOTS] = {0};                                                                                  \
     bool is_open[SLOTS] = {0}
 
 #define EACH_TILE for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile))
@@ -75,10 +77,11 @@ INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int
 /* Slots. */
 
 #define DECLARE_OPENED(name, opened) const Opened AT_##name = opened; uint32_t FIRST_##name = 0
-#define OPENED(name) open_tile(&ROOM_##name, frame, SLOT_##name, POSITION, tile.size, PAIRED)
+#define OPENED(name, room, decoded) open_tile(room, decoded, frame, SLOT_##name, POSITION, tile.size, PAIRED)
+#define CLOSED(name, next) close_tile(AT_##name, &rooms[SLOT_##name], frame, SLOT_##name, POSITION, tile.size, PAIRED, words, next)
 
-#define OPEN(name) Room ROOM_##name; DECLARE_OPENED(name, OPENED(name)); is_open[SLOT_##name] = true
-#define CLOSE(name) close_tile(AT_##name, frame, SLOT_##name, POSITION, tile.size, PAIRED, words)
+#define OPEN(name) DECLARE_OPENED(name, OPENED(name, &rooms[SLOT_##name], decoded[SLOT_##name])); is_open[SLOT_##name] = true
+#define CLOSE(name) decoded[SLOT_##name] = CLOSED(name, next_tile(job, tile))
 
 /* Opens a slot of row, column or matrix values. Those lie in order, as `real`, and need no closing. */
 #define OPEN_REALS(name) \
@@ -89,7 +92,8 @@ INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int
 #define OPEN_IF(test, name, slot)           \
     enum { SLOT_##name = SLOT_##slot };     \
     Room ROOM_##name;                       \
-    DECLARE_OPENED(name, (test) ? OPENED(name) : in_room(&ROOM_##name, SLOT_##name))
+    DECLARE_OPENED(name, (test) ? OPENED(name, &ROOM_##name, NULL) : in_room(&ROOM_##name, SLOT_##name))
+#define CLOSE_IF(test, name) if (test) CLOSED(name, (Tile){0})
 
 #define LOAD(name) (PAIRED ? load_half(AT_##name, turn, half) : load_element(AT_##name, i))
 #define STORE_REAL(name, value) store_element(AT_##name, i, value, 0)
