@@ -20,23 +20,19 @@ typedef enum {
 
 typedef real Reals[ROOM] __attribute__((aligned(CACHE_LINE)));
 
-/* A loop takes a tile in stretches, and before each it asks for memory that it will need later. The processor's own
- * prefetcher stops at every page, and rests while values are spread, reduced and coded. */
-#ifndef STRETCH
+/* A loop may take a tile in stretches, and before each ask for memory that it will need later. The processor's own
+ * prefetcher stops at every page, and rests while values are spread and reduced. For a loop that only streams, asking
+ * costs time on an EPYC with AVX2, and gains it on a Xeon with AVX-512 if the loop is over pairs. */
 #ifdef __AVX512F__
-#define STRETCH 256
+enum { STRETCH = 256, AHEAD = 2048 /* bytes */, PAIRS_PREFETCH = true };
 #else
-#define STRETCH 128
-#endif
-#endif
-#ifndef AHEAD
-#define AHEAD 512
-#endif
-#ifndef ALWAYS
-#define ALWAYS 0
+enum { STRETCH = 128, AHEAD = 2048, PAIRS_PREFETCH = false };
 #endif
 
-INLINE bool prefetches(Kind kind) { return !STRIDED && !SPARSE && (kind == SPREADING || ALWAYS); }
+INLINE bool prefetches(Kind kind)
+{
+    return !STRIDED && !CODED && !SPARSE && (kind == SPREADING || (kind == ELEMENTWISE && ALL_BF16 && PAIRS_PREFETCH));
+}
 
 /* Starts the stretch at `from`, and returns its end. */
 INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int64_t position, int from, int size)
@@ -46,7 +42,7 @@ INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int
 #pragma GCC unroll 32
     for (int slot = 0; slot < SLOTS; slot++)
         if (is_open[slot] && frame->entry->fields[slot])
-            prefetch_slot(frame, slot, position + from + AHEAD, STRETCH);
+            prefetch_slot(frame, slot, position + from + AHEAD / stored_size(formats[slot]), STRETCH);
     return (int)smaller(from + STRETCH, size);
 }
 
