@@ -54,7 +54,7 @@ def _qr(x: Tensor) -> Sequence[Tensor]:
     if x.requires_grad:
         q, r = torch.linalg.qr(x)
     elif x.is_cpu and x.shape[:2] == (1, 1) and min(x.shape[2:]) >= _LARGE:
-        q, r = (each[None, None] for each in _qr_in_panels(x[0, 0]))
+        return [_qr_in_panels(x[0, 0])[None, None]]
     else:
         r, scales = torch.geqrf(x)
         q = torch.linalg.householder_product(r[..., : scales.shape[-1]], scales)
@@ -62,16 +62,18 @@ def _qr(x: Tensor) -> Sequence[Tensor]:
     return [q * signs if x.requires_grad else q.mul_(signs)]
 
 
-def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A large matrix's q, and a matrix with r's diagonal, both stored column by column."""
-    packed = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
-    q = torch.eye(*packed.mT.shape, dtype=x.dtype, device=x.device).mT
-    for start, vectors, mixing in reversed(list(_reflect(packed, _PANEL_WIDTHS))):
-        # The later panels have left this one's rows and columns as those of the identity.
+def _qr_in_panels(x: Tensor) -> Tensor:
+    """A large matrix's q, stored column by column, with the signs that make r's diagonal positive."""
+    q = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
+    panels = list(_reflect(q, _PANEL_WIDTHS))
+    signs = torch.where(q.diagonal() < 0, -1.0, 1.0)
+    q.zero_().diagonal().copy_(signs)
+    for start, vectors, mixing in reversed(panels):
+        # The later panels have left this one's rows and columns diagonal.
         rest, width = q[start:, start:], len(mixing)
-        overlaps = torch.cat([vectors[:width].mT, vectors[width:].mT @ rest[width:, width:]], dim=1)
-        rest.addmm_(vectors, mixing @ overlaps, alpha=-1)
-    return q, packed
+        own, later = vectors[:width].mT * signs[start : start + width], vectors[width:].mT @ rest[width:, width:]
+        rest.addmm_(vectors, mixing @ torch.cat([own, later], dim=1), alpha=-1)
+    return q
 
 
 def _reflect(x: Tensor, widths: Sequence[int]) -> Iterator[tuple[int, Tensor, Tensor]]:
