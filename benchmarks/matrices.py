@@ -60,7 +60,8 @@ TRIAL_SHRINK = 8
 
 def step_times(contestants: Mapping[str, Factory], shapes: Shapes, steps: int, device: str) -> dict[str, list[float]]:
     """They take turns, so that a change in the machine's speed touches them alike. The first step is left out."""
-    params = {name: [torch.zeros(shape, device=device) for shape in shapes] for name in contestants}
+    # apollo_torch gives a seed only to a tensor that requires a gradient.
+    params = {name: [torch.zeros(shape, device=device, requires_grad=True) for shape in shapes] for name in contestants}
     optimizers = {name: make(params[name]) for name, make in contestants.items()}
     times: dict[str, list[float]] = {name: [] for name in contestants}
     generator = torch.Generator(device).manual_seed(0)

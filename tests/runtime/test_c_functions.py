@@ -132,7 +132,7 @@ def assembly(cls, dtype, level, monkeypatch, tmp_path):
     recipes = []
     monkeypatch.setenv("CC", "gcc")
     monkeypatch.setattr(libraries, "start", lambda recipe, *_, **__: recipes.append(recipe) or kernels._fail)
-    param = torch.ones(64, dtype=dtype)
+    param = torch.ones(4096, dtype=dtype)
     param.grad = torch.ones_like(param)
     with pytest.raises(RuntimeError, match="only being listed"):
         cls([param], backend="c").step()

@@ -138,24 +138,28 @@ for spec in SPECS:
             params = make_params(spec.shapes(shapes), dtype)
             # The same again, with their axes in memory in the opposite order.
             params += [each.detach().transpose(0, -1).contiguous().transpose(0, -1) for each in params[4:9:2]]
-            optimizer = train(spec.cls(params, **spec.busy_options, backend="c"), 2)
+            optimizer = train(spec.cls(params, **spec.busy_options, **{settings}, backend="c"), 2)
             if spec.program.is_lazy:
                 set_sparse_grads(params, 0)
                 optimizer.step()
 print("clean")
 """
+CODED = "dict(state_dtype=torch.int8, exact_weights=True)"
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc's sanitizers")
 @pytest.mark.parametrize(
-    ("chosen", "dtypes"),
+    ("chosen", "dtypes", "settings"),
     [
-        ("spec.stem == 'adafactor'", "[torch.bfloat16]"),
-        pytest.param("spec.program.is_lazy", "[torch.bfloat16]", marks=pytest.mark.slow),
-        pytest.param("True", "[torch.float32, torch.float64, torch.float16, torch.bfloat16]", marks=pytest.mark.slow),
+        ("spec.stem == 'adafactor'", "[torch.bfloat16]", "{}"),
+        pytest.param("spec.stem in ('adamw', 'came')", "[torch.bfloat16]", CODED, marks=pytest.mark.slow),
+        pytest.param("spec.program.is_lazy", "[torch.bfloat16]", "{}", marks=pytest.mark.slow),
+        pytest.param(
+            "True", "[torch.float32, torch.float64, torch.float16, torch.bfloat16]", "{}", marks=pytest.mark.slow
+        ),
     ],
 )
-def test_the_sanitizers_find_nothing(tmp_path, chosen, dtypes):
+def test_the_sanitizers_find_nothing(tmp_path, chosen, dtypes, settings):
     # The sanitizer needs C++'s library at once if anything throws, as a GPU build of torch does when it is imported.
     names = ("libasan.so", "libstdc++.so.6")
     runtime = " ".join(
@@ -168,7 +172,7 @@ def test_the_sanitizers_find_nothing(tmp_path, chosen, dtypes):
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    script = UNDER_SANITIZERS.format(chosen=chosen, dtypes=dtypes)
+    script = UNDER_SANITIZERS.format(chosen=chosen, dtypes=dtypes, settings=settings)
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "clean\n"), result.stderr[-4000:]
     assert any(b"__asan_report" in entry.read_bytes() for entry in tmp_path.glob("*.so"))

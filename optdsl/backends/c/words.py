@@ -9,7 +9,8 @@ _KEYWORDS = """
 """
 _STANDARD = "errno i386 int64_t linux math_errhandling size_t uint32_t uintptr_t unix"
 _LOCALS = """
-    first_index frame from half i indices is_open job job_number keyed real rounding_key tile to turn word words
+    decoded first_index frame from half i indices is_open job job_number keyed real rooms rounding_key tile to turn
+    word words
 """
 _FUNCTIONS = """
     band_of close_tile columns_of combined finish_columns first_tile from_high from_low from_named from_uniform

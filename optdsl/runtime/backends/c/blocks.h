@@ -23,11 +23,15 @@ typedef struct {
     uint32_t multiplier;
 } CodeNoise;
 
-INLINE CodeNoise noise_from(CodeNoise noise, int start) { return (CodeNoise){noise.words + STOCHASTIC_CODES * start, noise.multiplier}; }
+INLINE CodeNoise noise_from(CodeNoise noise, int start)
+{
+    return (CodeNoise){noise.words + STOCHASTIC_CODES * start, noise.multiplier};
+}
 
+/* `root` is the code as a share of the highest one. NOT_FINITE sets all bits, which is a NaN. */
 INLINE Floats signed_values(Ints code, Floats root, Floats size)
 {
-    return (Floats)((Ints)(root * root * (root * magnitudes(root)) * size) | (code == NOT_FINITE)); /* All ones are a NaN. */
+    return (Floats)((Ints)(root * root * (root * magnitudes(root)) * size) | (code == NOT_FINITE));
 }
 
 INLINE float factor_of(float scale)
@@ -70,14 +74,15 @@ INLINE float measure_block(float *restrict first_roots, const float *restrict va
     return float_of((uint32_t)highest(peak) | (uint32_t)any(least < 0) << 31);
 }
 
-INLINE Ints codes_at(int i, const float *values, const float *first_roots, float factor, CodeNoise noise, bool has_negative)
+INLINE Ints codes_at(int i, const float *values, const float *first_roots, float factor, CodeNoise noise,
+                     bool has_negative)
 {
     const Ints code = unsigned_codes(FLOATS_AT(first_roots), filled(factor), noise_from(noise, i));
     return has_negative ? with_signs(code, FLOATS_AT(values)) : kept_above_zero(code, FLOATS_AT(values) > 0);
 }
 
-INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, const float *restrict first_roots, float factor,
-                         CodeNoise noise, bool has_negative, int size)
+INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, const float *restrict first_roots,
+                         float factor, CodeNoise noise, bool has_negative, int size)
 {
     int i = 0;
     for (; size == BLOCK && i < BLOCK; i += 4 * VECTOR) {
@@ -101,14 +106,15 @@ INLINE float unpacked(uint32_t stored)
 }
 
 /* Encodes a block that holds an infinity or a NaN, and returns its scale. It writes nothing past the block. */
-static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, CodeNoise noise, int size,
-                                                             bool is_short)
+static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, CodeNoise noise,
+                                                             int size, bool is_short)
 {
     float finite[BLOCK] = {0}, first_roots[BLOCK];
     uint8_t finite_codes[BLOCK];
     for (int i = 0; i < size; i++)
         finite[i] = isfinite(values[i]) ? values[i] : 0;
-    const float peak = measure_block(first_roots, finite, size), scale = -fabsf(is_short ? unpacked(packed(peak)) : peak);
+    const float peak = measure_block(first_roots, finite, size);
+    const float scale = -fabsf(is_short ? unpacked(packed(peak)) : peak);
     encode_block(finite_codes, finite, first_roots, factor_of(scale), noise, signbit(peak), size);
     for (int i = 0; i < size; i++)
         codes[i] = isfinite(values[i]) ? finite_codes[i] : (uint8_t)NOT_FINITE;
@@ -156,7 +162,8 @@ static __attribute__((unused)) void encode_blocks(const float *values, CodeNoise
                                                   int64_t position, int count, float *next_values, int64_t next)
 {
     _Alignas(CACHE_LINE) float first_roots[ROOM], factors[TILE];
-    uint8_t room[ROOM], *stored = SLOT_AT(uint8_t, slot, position), *codes = frame->shape.columns % VECTOR ? room : stored;
+    uint8_t room[ROOM], *stored = SLOT_AT(uint8_t, slot, position);
+    uint8_t *codes = frame->shape.columns % VECTOR ? room : stored;
     const uint8_t *next_codes = next_values ? codes_to_read(room, frame, slot, next, count) : NULL;
     float *scales = scales_at(frame, slot, position), *next_scales = scales_at(frame, slot, next);
     int blocks = 0;

@@ -36,7 +36,8 @@ INLINE void prefetch_slot(const Frame *frame, int slot, int64_t position, int co
 #endif
 
 typedef union {
-    _Alignas(CACHE_LINE) float singles[2][ROOM]; /* Tiles in blocks take turns, since one is decoded while the last is encoded. */
+    /* Tiles in blocks take turns, since one is decoded while the last is encoded. */
+    _Alignas(CACHE_LINE) float singles[2][ROOM];
     double doubles[ROOM];
     uint16_t halves[2][ROOM];
 } Room;
@@ -52,7 +53,8 @@ INLINE Opened in_room(Room *room, int slot) { return (Opened){formats[slot], roo
 
 /* A loop over pairs takes one element too many of an odd tile, so it is `padded`. `decoded` is what closing the last
  * tile returned, or NULL. */
-INLINE Opened open_tile(Room *room, float *decoded, const Frame *frame, int slot, int64_t position, int count, bool padded)
+INLINE Opened open_tile(Room *room, float *decoded, const Frame *frame, int slot, int64_t position, int count,
+                        bool padded)
 {
     const Axis *axes = axes_of(frame, slot);
     Opened tile = in_room(room, slot);

@@ -11,7 +11,9 @@ INLINE bool is_finite_bf16(uint16_t weight) { return (uint16_t)(weight & 0x7f80)
 
 INLINE float joined_bf16(Split parts)
 {
-    const int16_t finite = -is_finite_bf16(parts.weight), below_zero = -((uint16_t)(parts.weight << 1) == 0) & parts.remainder >> 15;
+    const int16_t finite = -is_finite_bf16(parts.weight);
+    const int16_t below_zero = -((uint16_t)(parts.weight << 1) == 0) & parts.remainder >> 15;
+    /* Below zero, and on either side of an infinity, the bits don't run on. */
     return float_of(((uint32_t)parts.weight << 16) + (int16_t)(parts.remainder & finite & ~below_zero));
 }
 

@@ -2,7 +2,7 @@
  *
  *     BEGIN_JOB(ELEMENT, ELEMENTWISE);
  *     EACH_TILE {
- *         OPEN(grad); OPEN(param);
+ *         OPEN(grad); OPEN(param); OPEN_INDICES; OPEN_NOISE(key);
  *         EACH_ELEMENT() {
  *             DRAW_NOISE;
  *             STORE(param, LOAD(param) - lr * LOAD(grad));
@@ -10,7 +10,8 @@
  *         CLOSE(param);
  *     }
  *
- * They are macros because a compiler vectorises a loop only if all of it is in one function. */
+ * They are macros because the loop's `omp simd` must name the rule's own sums. The lower-case names that they use are
+ * listed in optdsl/backends/c/words.py, so that no spec's value takes one. */
 
 typedef enum {
     ELEMENTWISE, /* Its only arrays are full-size slots, so an element past the end of a tile leaves no trace. */
@@ -49,34 +50,38 @@ INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define POSITION position_of(frame, LEVEL, tile)
 
-#define BEGIN_JOB(level, kind)                                                                                    \
-    const Level LEVEL = level;                                                                                    \
-    const Kind KIND = kind;                                                                                       \
-    enum { PAIRED = kind == ELEMENTWISE && ALL_BF16 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ };               \
-    const Job *job = (Job[]){job_at(frame, LEVEL, job_number)};                                                   \
-    _Alignas(CACHE_LINE) uint32_t indices[STRIDED ? ROOM : 1], words[STOCHASTIC_CODES ? ROOM : 1];                \
-    uint32_t keyed = 0;                                                                                           \
-    Room rooms[SLOTS];                                                                                            \
-    float *decoded[SLOTS] = {0};                                                                                  \
+#define BEGIN_JOB(level, kind)                                                                      \
+    const Level LEVEL = level;                                                                      \
+    const Kind KIND = kind;                                                                         \
+    enum { PAIRED = kind == ELEMENTWISE && ALL_BF16 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ }; \
+    const Job *job = (Job[]){job_at(frame, LEVEL, job_number)};                                     \
+    _Alignas(CACHE_LINE) uint32_t indices[STRIDED ? ROOM : 1], words[STOCHASTIC_CODES ? ROOM : 1];  \
+    uint32_t keyed = 0; /* The `x` of rounding_word, for element `i`. */                            \
+    Room rooms[SLOTS];                                                                              \
+    float *decoded[SLOTS] = {0};                                                                    \
     bool is_open[SLOTS] = {0}
 
 #define EACH_TILE for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile))
 
-/* Sets `i` to each place in the tile. The arguments are more clauses for `omp simd`. */
-#define EACH_ELEMENT(...)                                                                                         \
-    for (int from = 0, to; from < tile.size && (to = start_stretch(frame, KIND, is_open, POSITION, from, tile.size)); from = to) \
-        PRAGMA(omp simd linear(keyed : GOLDEN << PAIRED) __VA_ARGS__)                                             \
-        for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++)                                   \
-            PRAGMA(GCC unroll 2)                                                                                  \
+/* Sets `i` to each place in the tile. A turn takes one element, or with PAIRED both halves of a pair. The arguments are
+ * more clauses for `omp simd`. */
+#define EACH_ELEMENT(...)                                                                                     \
+    for (int from = 0, to;                                                                                    \
+         from < tile.size && (to = start_stretch(frame, KIND, is_open, POSITION, from, tile.size)); from = to) \
+        PRAGMA(omp simd linear(keyed : GOLDEN << PAIRED) __VA_ARGS__)                                         \
+        for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++)                               \
+            PRAGMA(GCC unroll 2)                                                                              \
             for (int half = 0, i = turn << PAIRED; half <= PAIRED; half++, i++, keyed += GOLDEN)
 
-/* Slots. */
+/* Slots. AT_param is the parameter's open tile, and in FIRST_param half of a pair waits for the other. */
 
 #define DECLARE_OPENED(name, opened) const Opened AT_##name = opened; uint32_t FIRST_##name = 0
-#define OPENED(name, room, decoded) open_tile(room, decoded, frame, SLOT_##name, POSITION, tile.size, PAIRED)
-#define CLOSED(name, next) close_tile(AT_##name, &rooms[SLOT_##name], frame, SLOT_##name, POSITION, tile.size, PAIRED, words, next)
+#define OPENED(name, room, ahead) open_tile(room, ahead, frame, SLOT_##name, POSITION, tile.size, PAIRED)
+#define CLOSED(name, next) \
+    close_tile(AT_##name, &rooms[SLOT_##name], frame, SLOT_##name, POSITION, tile.size, PAIRED, words, next)
 
-#define OPEN(name) DECLARE_OPENED(name, OPENED(name, &rooms[SLOT_##name], decoded[SLOT_##name])); is_open[SLOT_##name] = true
+#define OPEN(name) \
+    DECLARE_OPENED(name, OPENED(name, &rooms[SLOT_##name], decoded[SLOT_##name])); is_open[SLOT_##name] = true
 #define CLOSE(name) decoded[SLOT_##name] = CLOSED(name, next_tile(job, tile))
 
 /* Opens a slot of row, column or matrix values. Those lie in order, as `real`, and need no closing. */

@@ -25,6 +25,16 @@ INLINE Ints first_lanes(int count)
     return *(const Ints *)lanes < count;
 }
 
+/* Each processor has these:
+ *
+ *   load_bytes, store_bytes   Widen bytes to lanes, and narrow lanes to their low bytes.
+ *   store_four                Narrows four vectors, whose lanes fit in signed or in unsigned bytes.
+ *   rounded                   The nearest whole numbers.
+ *   with_signs                Negates the lanes where `like` is below zero. Where that is zero, `x` must be too.
+ *   lower, higher             The lesser or the greater of two, lane by lane.
+ *   highest, any              The greatest of a vector's lanes, and whether a mask has any set.
+ *   roots                     Square roots. */
+
 #if defined __AVX512F__
 #include <immintrin.h>
 
@@ -43,15 +53,17 @@ INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m51
 
 INLINE Ints with_signs(Ints x, Floats like)
 {
-    return (Ints)_mm512_mask_sub_epi32((__m512i)x, _mm512_cmp_ps_mask(like, (Floats){0}, _CMP_LT_OQ), (__m512i){0}, (__m512i)x);
+    const __mmask16 is_negative = _mm512_cmp_ps_mask(like, (Floats){0}, _CMP_LT_OQ);
+    return (Ints)_mm512_mask_sub_epi32((__m512i)x, is_negative, (__m512i){0}, (__m512i)x);
 }
 
-/* The divider would take most of a step. One step of Newton's method brings a 14-bit estimate within 0.6 of the last
- * place, which the format's first rounding absorbs. */
+/* The divider would take most of a step. One step of Newton's method brings a 14-bit estimate within 0.8 of the last
+ * place, which the format's first rounding absorbs. Its error term is relative, since that of a subnormal would vanish. */
 INLINE Floats roots(Floats x)
 {
-    const Floats inverse = _mm512_maskz_rsqrt14_ps(_mm512_cmp_ps_mask(x, (Floats){0}, _CMP_GT_OQ), x), root = x * inverse;
-    return _mm512_fmadd_ps(_mm512_fnmadd_ps(root, root, x), inverse * 0.5f, root);
+    const __mmask16 is_positive = _mm512_cmp_ps_mask(x, (Floats){0}, _CMP_GT_OQ);
+    const Floats inverse = _mm512_maskz_rsqrt14_ps(is_positive, x), root = x * inverse;
+    return _mm512_fmadd_ps(_mm512_fnmadd_ps(root, inverse, filled(1)), root * 0.5f, root);
 }
 
 #elif defined __AVX2__
@@ -66,13 +78,15 @@ INLINE Ints load_bytes(const uint8_t *at, bool is_signed)
 INLINE void store_bytes(uint8_t *at, Ints x)
 {
     const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-    _mm_storel_epi64((void *)at, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+    const __m128i low = _mm256_castsi256_si128(halves), high = _mm256_extracti128_si256(halves, 1);
+    _mm_storel_epi64((void *)at, _mm_unpacklo_epi32(low, high));
 }
 
 #define STORES_FOUR
 INLINE void store_four(uint8_t *at, const Ints *x, bool is_signed)
 {
-    const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+    const __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
     const __m256i bytes = is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
     _mm256_storeu_si256((void *)at, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
@@ -95,7 +109,8 @@ INLINE Floats roots(Floats x) { return _mm256_sqrt_ps(x); }
 #else
 INLINE Ints load_bytes(const uint8_t *at, bool is_signed)
 {
-    return is_signed ? (Ints){(int8_t)at[0], (int8_t)at[1], (int8_t)at[2], (int8_t)at[3]} : (Ints){at[0], at[1], at[2], at[3]};
+    const int8_t *small = (const int8_t *)at;
+    return is_signed ? (Ints){small[0], small[1], small[2], small[3]} : (Ints){at[0], at[1], at[2], at[3]};
 }
 
 INLINE void store_bytes(uint8_t *at, Ints x)
