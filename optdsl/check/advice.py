@@ -105,7 +105,7 @@ def for_attribute(attribute: tree.Attribute) -> Explanation:
         return "a value has no 'mT'", "write '.T', which swaps the last two axes"
     if (owner, name) == ("param", "shape"):
         return "'param.shape' needs an axis", "write param.shape[i]"
-    if name in ("ndim", "numel", "shape"):
+    if name in ("ndim", "numel", "shape", "prefers_bfloat16"):
         return f"only 'param' has '{name}'", f"write param.{name}" + "[i]" * (name == "shape")
     advice = {"grad": "write grad", "data": "leave out '.data'"}.get(name)
     return f"a value has no '{name}'", advice or "there are only param.ndim, param.numel and param.shape[i]"

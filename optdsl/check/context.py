@@ -29,7 +29,7 @@ class Place:
 
 
 _SIZES = ("param.ndim", "param.numel", "param.shape", "param.own_ndim", "param.own_shape")
-_FACTS = ("param", *_SIZES, "machine_eps", "prefers_bfloat16")
+_FACTS = ("param", *_SIZES, "machine_eps", "param.prefers_bfloat16")
 
 UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new", "per", "index", "matrices"), "")
 METHOD = Place("a method", UPDATE.reads, "")

@@ -258,9 +258,6 @@ class ExpressionElaborator(ABC):
             return Const(self.context.resolution.constants[node])
         if name in SCALARS:
             self.allow(name, node.span)
-            if name == "prefers_bfloat16" and not self.frame.in_routine:
-                advice = "use it in a function that has '@', '.T' or a loop"
-                raise error(node.span, f"only a matrix routine can read '{name}'", advice)
             # Outside the update it is the number of updates so far.
             return op("sub", Given(name), Const(1.0)) if name == "step" and self.is_between_steps else Given(name)
         if self.is_declared(name, self.context.outline.shared):
@@ -284,6 +281,9 @@ class ExpressionElaborator(ABC):
     def _fact(self, node: tree.Expression) -> Given:
         fact = self.context.resolution.facts[node]
         self.allow(f"param.{fact.name}", node.span)
+        if fact.name == "prefers_bfloat16" and not self.frame.in_routine:
+            advice = "use it in a function that has '@', '.T' or a loop"
+            raise error(node.span, "only a matrix routine can read 'param.prefers_bfloat16'", advice)
         if fact == OWN_RANK and not self.context.has_views:
             return Given("ndim")
         # Before the views, the rank is not known. A size is NaN if there is no such axis.

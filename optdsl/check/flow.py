@@ -14,7 +14,7 @@ from optdsl.check.statics import Claim, NotStatic, connected, fact_of, negation,
 from optdsl.diagnostics import limits
 from optdsl.syntax import tree
 
-_CHANGING = ("step", "machine_eps", "prefers_bfloat16")
+_CHANGING = ("step", "machine_eps")
 # The condition under which a block runs to its end.
 _Onward = tree.Expression | bool
 

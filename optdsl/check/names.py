@@ -283,7 +283,9 @@ class _Resolver:
 
     def _fact(self, node: tree.Attribute | tree.Subscript) -> Given:
         match node:
-            case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="ndim" | "numel" as fact)):
+            case tree.Attribute(
+                owner=tree.Name(text="param"), name=tree.Name(text="ndim" | "numel" | "prefers_bfloat16" as fact)
+            ):
                 return Given(fact)
             case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="own_ndim")):
                 return OWN_RANK

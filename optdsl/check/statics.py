@@ -94,10 +94,10 @@ def passed(value: tree.Expression) -> tree.Expression:
 
 
 def fact_of(node: object) -> str | None:
-    """Which measure of the parameter a node is, if any: "ndim", or "size" for the others."""
+    """Which fact about the parameter a node is, if any: "ndim", a "size", or "change" for one about its device."""
     match node.owner if isinstance(node, tree.Subscript) else node:
         case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text=name)) if name != "T":
-            return "ndim" if name == "ndim" else "size"
+            return {"ndim": "ndim", "prefers_bfloat16": "change"}.get(name, "size")
     return None
 
 

@@ -10,7 +10,7 @@ from optdsl.ir import DECOMPOSITIONS, PRECISIONS, REDUCTIONS, Given
 from optdsl.syntax import tree
 
 TENSORS = ("param", "grad")
-SCALARS = ("step", "machine_eps", "prefers_bfloat16")
+SCALARS = ("step", "machine_eps")
 GIVEN = (*TENSORS, *SCALARS)
 OWN_RANK = Given("own_ndim", is_static=True)
 # A spec's own name hides one of these.

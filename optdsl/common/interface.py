@@ -10,6 +10,9 @@ GRAD_SCALE = "<grad_scale>"
 # Those under which it passes the parameter's shape after the views, and before them.
 SHAPE, OWN_SHAPE = "<shape>", "<own shape>"
 
+# The one under which it passes `param.prefers_bfloat16`.
+PREFERS_BFLOAT16 = "<prefers bfloat16>"
+
 # The name of the method that a step runs on the parameters that have no gradient.
 IDLE = "<idle>"
 

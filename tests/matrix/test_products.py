@@ -95,7 +95,7 @@ def test_nothing_is_native_while_onednn_is_disabled(native, monkeypatch):
 
 CHOOSING = """
 def shaped(x):
-    if prefers_bfloat16:
+    if param.prefers_bfloat16:
         return x @ x.T @ x
     return 2 * x
 
@@ -119,3 +119,22 @@ def test_a_routine_and_the_interpreter_know_what_the_processor_prefers(prefers, 
     oracle.check()
     grad = param.grad
     torch.testing.assert_close(before - param, grad @ grad.T @ grad if prefers and param.is_cpu else 2 * grad)
+
+
+NAMESAKES = {
+    "option": ("option prefers_bfloat16: float = 3", ""),
+    "state": ("state prefers_bfloat16 = full(param, 1)", "prefers_bfloat16 += 2"),
+    "value": ("", "prefers_bfloat16 = 3"),
+}
+
+
+@pytest.mark.parametrize("kind", NAMESAKES)
+def test_a_spec_may_have_its_own_prefers_bfloat16(kind, native):
+    native(torch.bfloat16)
+    declaration, statement = NAMESAKES[kind]
+    text = CHOOSING.replace("    update:", f"    {declaration}\n    update:\n        {statement}")
+    spec = spec_from_text(text.replace("-= shaped", "-= prefers_bfloat16 * shaped"))
+    param = torch.zeros(3, 4, dtype=torch.float64)
+    param.grad = grad = random((3, 4), 0).cpu()
+    spec.cls([param], foreach=True).step()
+    torch.testing.assert_close(param, -3 * grad @ grad.T @ grad)

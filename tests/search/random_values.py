@@ -138,7 +138,7 @@ def in_bfloat16(x):
     return bfloat16(x) @ bfloat16(x).T @ bfloat16(x) / 20
 
 def in_float16(x):
-    return float16(x) @ float16(x).T @ float16(x) / (21 if prefers_bfloat16 else 20)
+    return float16(x) @ float16(x).T @ float16(x) / (21 if param.prefers_bfloat16 else 20)
 
 """
 

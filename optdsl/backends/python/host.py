@@ -6,7 +6,7 @@ from optdsl.backends.names import Namespace
 from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
-from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, SHAPE
+from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, PREFERS_BFLOAT16, SHAPE
 from optdsl.ir import (
     Assign,
     Expr,
@@ -87,6 +87,8 @@ class HostCode:
             case Given(name, axis, is_static=True):
                 shape = OWN_SHAPE if expr.is_before_views else SHAPE
                 return f"ops.size_of(options[{literal(shape)}], {literal(name if axis is None else axis)})", ATOM
+            case Given("prefers_bfloat16"):
+                return f"options[{literal(PREFERS_BFLOAT16)}]", ATOM
             case OptionValue(name) | Given(name) | Load(name) | Shared(name):
                 return f"options[{literal(name)}]", ATOM
         raise AssertionError(f"the host can't compute {expr}")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, SHAPE
+from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, PREFERS_BFLOAT16, SHAPE
 from optdsl.common.views import Seen, see
 from optdsl.runtime.model.rule import Divisor, Field, Flags, Option, Options, Rule, Variant
 
@@ -95,7 +95,7 @@ def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Optio
 def given_names(rule: Rule, machine_eps: float, seen: Seen, prefers_bfloat16: bool = False) -> dict[str, Any]:
     """What group values may depend on beside the options. A step fills in the scale and the shared values."""
     facts = {GRAD_SCALE: None, "machine_eps": machine_eps, "ndim": float(len(seen.shape))}
-    facts["prefers_bfloat16"] = prefers_bfloat16
+    facts[PREFERS_BFLOAT16] = prefers_bfloat16
     return facts | {SHAPE: seen.shape, OWN_SHAPE: seen.shapes[0]} | dict.fromkeys(rule.given_names, math.nan)
 
 

@@ -7,7 +7,7 @@ from itertools import compress, repeat
 from operator import contains, methodcaller
 from typing import Any, cast
 
-from optdsl.common.interface import OWN_SHAPE, SHAPE
+from optdsl.common.interface import OWN_SHAPE, PREFERS_BFLOAT16, SHAPE
 from optdsl.common.views import Seen
 from optdsl.runtime.formats.slots import FLOAT32_EPS, FLOAT64_EPS
 from optdsl.runtime.interrupts import Native, for_each
@@ -39,9 +39,7 @@ def changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Opti
     facts = given_names(rule, 0.0, seen or Seen(((),)))
     known = {**options, **{name: x for name, x in facts.items() if seen or name not in (SHAPE, OWN_SHAPE, "ndim")}}
     test = variant.changes_nothing[has_state]
-    machines = (
-        {"machine_eps": eps, "prefers_bfloat16": x} for eps in (FLOAT32_EPS, FLOAT64_EPS) for x in (False, True)
-    )
+    machines = ({"machine_eps": eps, PREFERS_BFLOAT16: x} for eps in (FLOAT32_EPS, FLOAT64_EPS) for x in (False, True))
     return all(test(known | each) is True for each in machines)
 
 
