@@ -178,11 +178,27 @@ def test_the_sanitizers_find_nothing(tmp_path, chosen, dtypes, settings):
     assert any(b"__asan_report" in entry.read_bytes() for entry in tmp_path.glob("*.so"))
 
 
-@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+STRICT_CLANG = "clang -Wall -Werror -Wno-pass-failed -Wno-unused-variable -Wno-unused-but-set-variable"
+
+
+@needs_clang
 def test_clang_builds_them_without_warnings(monkeypatch):
     expected = run()
-    monkeypatch.setenv("CC", "clang -Wall -Werror -Wno-pass-failed -Wno-unused-variable -Wno-unused-but-set-variable")
+    monkeypatch.setenv("CC", STRICT_CLANG)
     torch.testing.assert_close(run(), expected)
+
+
+@pytest.mark.slow
+@needs_clang
+@pytest.mark.parametrize("settings", [{}, {"state_dtype": torch.int8, "exact_weights": True}], ids=["pairs", "coded"])
+def test_clang_gives_narrow_formats_the_same_bits(monkeypatch, settings):
+    def weights():
+        return params_of(train(AdamW(make_params(SHAPES, torch.bfloat16), lr=0.1, backend="c", **settings), 3))
+
+    expected = weights()
+    monkeypatch.setenv("CC", STRICT_CLANG)
+    assert_identical(weights(), expected)
 
 
 @pytest.mark.slow
