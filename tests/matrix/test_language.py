@@ -374,6 +374,19 @@ def test_qr_in_panels(shape, rank, monkeypatch):
     torch.testing.assert_close(q @ (q.mT @ x).triu(), x)
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_qr_keeps_its_dtype_whatever_the_default(requires_grad, monkeypatch):
+    x = random((1, 1, 9, 7), 0).float().cpu().requires_grad_(requires_grad)
+    monkeypatch.setattr(decompositions, "_LARGE", 1)
+    [expected] = decompositions.qr(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        [found] = decompositions.qr(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("size", [30, 300, 430])
 def test_a_gram_matrix_is_added_in_place_to_a_state_that_is_not_symmetric(size):
     base, x = random((1, 2, size, size), 0).cpu(), random((1, 2, size, 8), 1).cpu()

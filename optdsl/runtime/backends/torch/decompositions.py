@@ -58,7 +58,7 @@ def _qr(x: Tensor) -> Sequence[Tensor]:
     else:
         r, scales = torch.geqrf(x)
         q = torch.linalg.householder_product(r[..., : scales.shape[-1]], scales)
-    signs = torch.where(r.diagonal(0, -2, -1) < 0, -1.0, 1.0).unsqueeze(-2)
+    signs = torch.where(r.diagonal(0, -2, -1) < 0, -1, 1).unsqueeze(-2)
     return [q * signs if x.requires_grad else q.mul_(signs)]
 
 
@@ -66,7 +66,7 @@ def _qr_in_panels(x: Tensor) -> Tensor:
     """A large matrix's q, stored column by column, with the signs that make r's diagonal positive."""
     q = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
     panels = list(_reflect(q, _PANEL_WIDTHS))
-    signs = torch.where(q.diagonal() < 0, -1.0, 1.0)
+    signs = torch.where(q.diagonal() < 0, -1, 1)
     q.zero_().diagonal().copy_(signs)
     for start, vectors, mixing in reversed(panels):
         # The later panels have left this one's rows and columns diagonal.
