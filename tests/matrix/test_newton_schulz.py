@@ -67,7 +67,8 @@ def gradients():
 @pytest.mark.quick(coefficients=[(3.4445, -4.775, 2.0315)], rounds=[5])
 @pytest.mark.parametrize("coefficients", [(3.4445, -4.775, 2.0315), "polar_express"])
 @pytest.mark.parametrize("rounds", [5, 8])
-def test_the_gram_form_is_as_near_to_exact_arithmetic_as_the_standard_one(gradients, coefficients, rounds):
+def test_the_gram_form_is_as_near_to_exact_arithmetic_as_the_standard_one(gradients, coefficients, rounds, monkeypatch):
+    monkeypatch.setattr(matrices, "_native_dtypes", frozenset)  # Some processors would run the standard form twice.
     for grad in gradients:
         options = {"ns_coefficients": coefficients, "ns_steps": rounds}
         exact = torch.linalg.svdvals(orthogonalized(grad.double(), **options, ns_bfloat16=False))
