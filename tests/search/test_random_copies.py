@@ -60,3 +60,59 @@ def test_random_copies(has_loops, seed):
         choices = [{"one": rng.random() < 0.5, "two": rng.random() < 0.5, "rounds": rounds} for rounds in (0, 2, 3)]
         groups = [{"params": [random((3, 4), seed)], **each} for each in choices[-1 if form in kernels else 0 :]]
         Oracle(spec, spec.cls(groups, **form)).follow(3)
+
+
+DELAYED = """
+def delayed(newer, older, x, rounds):
+    for _ in range(rounds):
+        older, newer = newer, x @ x.T @ x
+    return older
+
+optimizer Delayed:
+    option rounds: int = 2
+    require param.ndim == 2
+    update:
+        param = delayed(grad, param, 0.5 * grad, rounds)
+"""
+
+
+def test_a_loop_keeps_apart_a_value_that_no_round_reads():
+    spec = spec_from_text(DELAYED)
+    groups = [{"params": [random((3, 4), 0)], "rounds": rounds} for rounds in range(3)]
+    Oracle(spec, spec.cls(groups, backend="single")).follow(2)
+
+
+HANDING_ON = """
+def handed_on(a, b, c, one, rounds):
+    for _ in range(rounds):
+{body}
+    return {result}
+
+optimizer HandingOn:
+    option one: bool = True
+    option rounds: int = 2
+    require param.ndim == 2
+    update:
+        param = handed_on(grad, param, grad * param, one, rounds)
+"""
+
+
+def handovers(rng, depth=0):
+    for _ in range(rng.randint(1, 2)):
+        x, y, z = rng.sample("abc", 3)
+        if depth < 2 and rng.random() < 0.2:
+            yield rng.choice(["if one:", f"for i{depth} in range(rounds):"])
+            yield from (f"    {line}" for line in handovers(rng, depth + 1))
+        else:
+            yield rng.choice([f"{x} = {y}", f"{x}, {y} = {y}, tanh({z})", f"{x}, {y}, {z} = {y}, {z}, {x}"])
+
+
+@pytest.mark.filterwarnings("ignore:<spec>")
+@pytest.mark.parametrize("seed", range(300 if IS_LONG else 8))
+def test_random_loops_of_which_only_one_result_is_used(seed):
+    rng = Random(seed)
+    body = "\n".join(f"        {line}" for line in handovers(rng))
+    print(text := HANDING_ON.format(body=body, result=rng.choice("abc")))
+    spec = spec_from_text(text)
+    groups = [{"params": [random((3, 4), seed)], "one": x, "rounds": n} for x in (False, True) for n in (0, 1, 3)]
+    Oracle(spec, spec.cls(groups, backend="single")).follow(1)

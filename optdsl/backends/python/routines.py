@@ -128,6 +128,8 @@ class _Printer:
                 yield from (Assign(each.var, each.first, guard) for each in loop.carried)
                 yield from (Store("", var, guard) for var in (loop.start, loop.stop))
                 yield Assign(loop.counter, Load("", loop.counter.level), guard)
+                # A loop with no rounds ends with its first values, so they are needed even if no round reads them.
+                yield from (Store("", each.var, guard) for each in loop.carried)
                 yield from self._one_round(loop.body, guard)
                 yield from (Assign(_last(each.var), each.next, guard) for each in loop.carried)
                 # What the next round reads must outlast this one.
