@@ -30,19 +30,14 @@ enum { STRETCH = 256, AHEAD = 2048 /* bytes */, PAIRS_PREFETCH = true };
 enum { STRETCH = 128, AHEAD = 2048, PAIRS_PREFETCH = false };
 #endif
 
-INLINE bool prefetches(Kind kind)
-{
-    return !STRIDED && !CODED && !SPARSE && (kind == SPREADING || (kind == ELEMENTWISE && ALL_BF16 && PAIRS_PREFETCH));
-}
-
-/* Starts the stretch at `from`, and returns its end. */
+/* Starts the stretch at `from`, and returns its end. Stretches order a sum, so they don't depend on layouts or formats. */
 INLINE int start_stretch(const Frame *frame, Kind kind, const bool *is_open, int64_t position, int from, int size)
 {
-    if (!prefetches(kind))
+    if (kind != SPREADING && !(kind == ELEMENTWISE && ALL_BF16 && PAIRS_PREFETCH))
         return size;
 #pragma GCC unroll 32
     for (int slot = 0; slot < SLOTS; slot++)
-        if (is_open[slot] && frame->entry->fields[slot])
+        if (!CODED && is_open[slot] && frame->entry->fields[slot])
             prefetch_slot(frame, slot, position + from + AHEAD / stored_size(formats[slot]), STRETCH);
     return (int)smaller(from + STRETCH, size);
 }
