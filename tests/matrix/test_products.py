@@ -85,12 +85,12 @@ def test_a_native_product_is_differentiable(native):
     assert torch.equal(found, 2 * x.sum(-2, keepdim=True).expand_as(x))
 
 
-def test_nothing_is_native_while_onednn_is_disabled(native, monkeypatch):
+def test_nothing_is_native_while_onednn_is_disabled(native):
     native(torch.bfloat16)
     assert matrices.prefers_bfloat16(torch.device("cpu"))
     assert not matrices.prefers_bfloat16(torch.device("cuda"))
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert not matrices.multiplies_quickly(torch.bfloat16)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert not matrices.multiplies_quickly(torch.bfloat16)
 
 
 CHOOSING = """
