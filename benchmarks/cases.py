@@ -67,7 +67,7 @@ def _hugging_face() -> dict[str, Factory]:
     return {"Hugging Face": Adafactor}
 
 
-def _installed(name: str, params: list[torch.nn.Parameter], **options: Any) -> Any:
+def installed(name: str, params: list[torch.nn.Parameter], **options: Any) -> Any:
     """A peer's library is needed only for its own rows."""
     return resolve_name(name)(params, **options)
 
@@ -212,13 +212,13 @@ def _whole_updates() -> list[Case]:
     case, clips = partial(Case, "whole", workload="gpt2"), {"max_grad_norm": 1}
     averaged: dict[str, Factory] = {"torch, clipped and averaged": partial(clipped, averages=True)}
     paths: dict[str, Factory] = {
-        f"schedulefree {label}": partial(_installed, "schedulefree:AdamWScheduleFree", foreach=label == "foreach")
+        f"schedulefree {label}": partial(installed, "schedulefree:AdamWScheduleFree", foreach=label == "foreach")
         for label in ("loop", "foreach")
     }
     return [
         case("AdamW", peers={"torch, clipped": clipped}, target=1.25, options=clips, detail="clipped"),
         case("EMA[AdamW]", peers=averaged, target=1.4, options=clips, detail="clipped"),
-        case("Prodigy", peers={"prodigyopt": partial(_installed, "prodigyopt:Prodigy")}, target=3.5),
+        case("Prodigy", peers={"prodigyopt": partial(installed, "prodigyopt:Prodigy")}, target=3.5),
         case("AdamWScheduleFree", peers=paths, target=4.0),
     ]
 
@@ -250,8 +250,8 @@ def _named(name: str, params: list[torch.nn.Parameter]) -> Any:
 def _beside_their_packages() -> list[Case]:
     peers: dict[str, dict[str, Factory]] = {
         "AdamMini": {"adam_mini": partial(_named, "adam_mini:Adam_mini")},
-        "AdamP": {"adamp": partial(_installed, "adamp:AdamP")},
-        "ProdigyPlusScheduleFree": {"prodigyplus": partial(_installed, "prodigyplus:ProdigyPlusScheduleFree")},
+        "AdamP": {"adamp": partial(installed, "adamp:AdamP")},
+        "ProdigyPlusScheduleFree": {"prodigyplus": partial(installed, "prodigyplus:ProdigyPlusScheduleFree")},
     }
     return [Case("catalogue", name, "gpt2", each) for name, each in peers.items()]
 
@@ -274,8 +274,8 @@ def _formats() -> list[Case]:
     own: dict[str, Factory] = {"optdsl float32": optdsl.optim.AdamW}
     exact: dict[str, object] = {"exact_weights": True}
     return [
-        coded({"bitsandbytes": partial(_installed, "bitsandbytes.optim:AdamW8bit")}, 10.0),
-        coded({"torchao": partial(_installed, "torchao.optim:AdamW8bit")}, 1.0),
+        coded({"bitsandbytes": partial(installed, "bitsandbytes.optim:AdamW8bit")}, 10.0),
+        coded({"torchao": partial(installed, "torchao.optim:AdamW8bit")}, 1.0),
         coded(own, _by_processor(0.9, 0.7)),
         replace(coded(own, _by_processor(0.7, 0.55)), workload="odd"),
         replace(coded(own, None), workload="lora"),

@@ -3,33 +3,27 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
-from pkgutil import resolve_name
 
 import torch
 
 from benchmarks import report
-from benchmarks.cases import Case, Factory, all_cases
+from benchmarks.cases import Case, Factory, all_cases, installed
 from benchmarks.gpu_check.results import tell_timings
 from benchmarks.steps import measure
 
 _OPTIMIZERS = ("AdamW", "Adafactor", "EMA[AdamW]")
 
 
-def _peer(name: str, **options: object) -> Factory:
-    """Imports the peer only when its row runs, so that a missing package costs no other row."""
-    return lambda params: resolve_name(name)(params, **options)
-
-
 def _own_rows() -> list[Case]:
     """The formats and the rule that people train with, beside peers in the same format."""
-    fused = {"torch fused": _peer("torch.optim:AdamW", fused=True)}
+    fused: dict[str, Factory] = {"torch fused": partial(installed, "torch.optim:AdamW", fused=True)}
     adamw = partial(Case, "adamw", "AdamW", "gpt2")
     coded = partial(adamw, options={"state_dtype": torch.int8}, detail="8-bit")
-    muon = partial(Case, "muon", "Muon", "hidden", {"torch": _peer("torch.optim:Muon")})
+    muon = partial(Case, "muon", "Muon", "hidden", {"torch": partial(installed, "torch.optim:Muon")})
     return [
         adamw(fused, dtype=torch.bfloat16, peer_dtype=torch.bfloat16, detail="bfloat16"),
-        coded({"bitsandbytes": _peer("bitsandbytes.optim:AdamW8bit")}),
-        coded({"torchao": _peer("torchao.optim:AdamW8bit")}),
+        coded({"bitsandbytes": partial(installed, "bitsandbytes.optim:AdamW8bit")}),
+        coded({"torchao": partial(installed, "torchao.optim:AdamW8bit")}),
         coded(fused, detail="8-bit, with the peer in float32"),
         muon(),
         muon(options={"ns_method": "gram"}, detail='ns_method="gram"'),
