@@ -39,9 +39,9 @@ class Diagnostic:
         lines = [f"{place} {severity} {_visible(self.message)}"]
         if self.span.line:
             before, marked, after = _excerpt(self.span)
-            carets = f"{'^' * max(1, _width(marked))} {_visible(self.advice)}".rstrip()
+            carets = f"{'^' * max(1, shown_width(marked))} {_visible(self.advice)}".rstrip()
             lines.append(f"{self.span.line:5} | {before}{marked}{after}".rstrip())
-            lines.append(f"{'':5} | {' ' * _width(before)}{paint(carets, style)}")
+            lines.append(f"{'':5} | {' ' * shown_width(before)}{paint(carets, style)}")
         elif self.advice:
             lines.append(f"{'':5} | {paint(self.advice, style)}")
         if self.called_from:
@@ -181,6 +181,9 @@ def _visible(text: str) -> str:
     )
 
 
-def _width(text: str) -> int:
+def shown_width(text: str) -> int:
+    """The columns that a text takes on a screen."""
+    if text.isascii():
+        return len(text)
     wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
     return len(text) + wide - sum(unicodedata.combining(character) > 0 for character in text)

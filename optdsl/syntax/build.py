@@ -11,6 +11,7 @@ from optdsl.diagnostics import Log, error, limits
 from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax import literals, tree
 from optdsl.syntax.lines import Line, span_of
+from optdsl.syntax.spelling import on_one_line
 
 # The grammar fixes what the children of each rule are, which no type can tell.
 Parsed = Tree[Any]
@@ -44,7 +45,7 @@ class TreeBuilder:
 
     def _statement(self, parsed: Parsed, depth: int) -> tree.Statement | list[tree.Statement]:
         line = self._lines[parsed.meta.line]
-        span, comment = self._span(parsed), "\n".join(line.comments).strip()
+        span, comment = self._span(parsed), "\n".join(map(literals.comment, line.comments)).strip()
         if parsed.data in ("optimizer", "function", "update", "method", "idle", "branch", "loop"):
             span = span_of(self._source, line.tokens[0], line.tokens[-1])
         self._limit(span, depth)
@@ -317,12 +318,6 @@ def _lone_string(statement: Any) -> str | None:
 
 
 def _text(line: Line, parsed: Parsed) -> str:
-    """An expression as it was written, without its line breaks and comments."""
-    text, end = "", parsed.meta.start_pos
-    for token in line.tokens:
-        assert token.start_pos is not None and token.end_pos is not None
-        if parsed.meta.start_pos <= token.start_pos < parsed.meta.end_pos:
-            is_spaced = token.start_pos > end and not text.endswith("(") and token != ")"
-            text += f" {token}" if is_spaced else token
-            end = token.end_pos
-    return literals.plain_text(text).replace("\n", " ")
+    """An expression as the formatter spells it on one line, so that a spec's layout never reaches its program."""
+    tokens = [token for token in line.tokens if parsed.meta.start_pos <= (token.start_pos or 0) < parsed.meta.end_pos]
+    return literals.plain_text(on_one_line(tokens)).replace("\n", " ")

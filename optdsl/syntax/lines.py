@@ -8,7 +8,6 @@ from lark import Token
 
 from optdsl.diagnostics import Log
 from optdsl.diagnostics.source import Source, Span
-from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = (
     *("optimizer", "replaces", "option", "pin", "alias", "default", "formerly", "require", "expect"),
@@ -23,7 +22,7 @@ class Line:
     """One statement or header, which runs on over line breaks inside brackets."""
 
     tokens: list[Token] = field(default_factory=list)
-    comments: list[str] = field(default_factory=list)
+    comments: list[Token] = field(default_factory=list)
     unclosed: list[Token] = field(default_factory=list)
     depth: int = 0
 
@@ -54,7 +53,7 @@ def _split(source: Source, tokens: Iterable[Token]) -> Iterator[Line]:
         if token.type == "COMMENT":
             span = span_of(source, token)
             continues = not line.tokens and aside == (span.line, span.column)
-            (finished if continues else line).comments.append(plain_text(token.lstrip("#")).strip())
+            (finished if continues else line).comments.append(token)
             aside = (span.line + 1, span.column) if continues or line.tokens else None
         elif token.type != "_NEWLINE":
             line.tokens.append(_validated(token))

@@ -15,6 +15,10 @@ def plain_text(text: str) -> str:
     return _CONTROLS.sub(" ", text)
 
 
+def comment(text: str) -> str:
+    return plain_text(text.lstrip("#")).strip()
+
+
 def number(text: str, span: Span) -> int | float:
     try:
         is_float = not text.lower().startswith("0x") and any(mark in text for mark in ".eE")

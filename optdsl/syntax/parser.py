@@ -1,6 +1,7 @@
 """Runs the grammar over a spec's lines, and carries on after a line that does not fit."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from lark import Token, Tree, UnexpectedToken
 
@@ -13,17 +14,31 @@ from optdsl.syntax.slips import explain
 from optdsl.syntax.tables import lark_parser
 
 
+@dataclass(frozen=True)
+class Reading:
+    """A spec's tree, with the lines that it was made from and all its comments, even those of no statement."""
+
+    block: tree.Block
+    lines: list[Line]
+    comments: list[Token]
+
+
 def parse(source: Source) -> tree.Block:
     """Raises a SpecError with every line that is not well formed."""
+    return read(source).block
+
+
+def read(source: Source) -> Reading:
     log = Log()
     parser = _Parser(source, log)
-    lines = read_lines(source, parser.tokens(), log)
+    tokens = list(parser.tokens())
+    lines = read_lines(source, tokens, log)
     log.raise_errors()
     parsed = parser.parse(lines)
     log.raise_errors()
     block = TreeBuilder(source, lines, log).block(parsed)
     log.raise_errors()
-    return block
+    return Reading(block, lines, [token for token in tokens if token.type == "COMMENT"])
 
 
 class _Parser:
