@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from optdsl.check.values import real
 from optdsl.diagnostics import Log, limits
 from optdsl.diagnostics.source import Span
 from optdsl.ir import (
     Assign,
+    Binding,
     Const,
     Expr,
     Field,
@@ -39,13 +40,14 @@ class Side:
     """The statements of one side of a condition, or of the whole body.
 
     `conditions` has the static conditions that are bound here or further out, so that each is bound once.
-    `assumed` has the guards of the states that are used here.
+    `assumed` has the guards of the states that are used here, and `bindings` the names that the author binds here.
     """
 
     guard: Guard = ()
     conditions: dict[Expr, Var] = field(default_factory=dict)
     body: list[Assign] = field(default_factory=list)
     assumed: set[Guard] = field(default_factory=set)
+    bindings: list[Binding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,9 @@ class Builder:
     def bind(self, name: str, value: Expr, span: Span | None) -> Var:
         return value if isinstance(value, Var) else self.assign(name, value, span)
 
+    def record(self, binding: Binding) -> None:
+        self.side.bindings.append(replace(binding, guard=tuple((test.var, test.holds) for test in self.side.guard)))
+
     def known(self, expr: Expr) -> Expr:
         """Sees through names to a constant or the rank."""
         return self._known.get(expr, expr) if isinstance(expr, Var) else expr
@@ -144,13 +149,18 @@ class Builder:
         if branch.then.body or branch.otherwise.body or not all(map(self.is_implied, assumed)):
             return False
         self.side.assumed |= assumed
+        test: Expr = branch.condition
         if branch.is_fresh:
             statement = self.side.body.pop()
+            test = statement.value
             self.side.conditions.pop(statement.value, None)
             self._known.pop(statement.var, None)
             del self.statements[statement.var]
             self._versions[statement.var.name] -= 1
             self._count -= 1
+        for binding in branch.then.bindings + branch.otherwise.bindings:
+            guard = tuple((test if each == branch.condition else each, holds) for each, holds in binding.guard)
+            self.side.bindings.append(replace(binding, guard=guard))
         return True
 
     def selection(self, branch: Branch, name: str, then: Expr, otherwise: Expr) -> Select:
@@ -165,6 +175,7 @@ class Builder:
 
     def close(self, branch: Branch) -> None:
         self.side.body += branch.then.body + branch.otherwise.body
+        self.side.bindings += branch.then.bindings + branch.otherwise.bindings
 
 
 def name_for(test: Expr) -> str | None:

@@ -81,6 +81,7 @@ class Frame:
     branch_level: Level = Level.GROUP
     # Whether it or a caller is one. Its arrays are then shaped, whatever their sizes, and are reduced matrix by matrix.
     in_routine: bool = False
+    functions: tuple[str, ...] = ()  # The name that each of `calls` uses.
 
     @property
     def called_from(self) -> Span | None:

@@ -347,7 +347,9 @@ class _InFunction(_Caller):
             hoister.add_method(self.code(method))
         used = {each.text for each in tree.walk(function.body) if isinstance(each, tree.Name)}
         self.reaches |= {*self._kept.values(), *(full for name, full in self._free.items() if name in used)}
-        names = tuple(tree.Name(function.name.span, name) for name in self._arguments)
+        spans = {name: each.name.span for name, each in self.options.items()}
+        spans |= {each.text: each.span for each in function.parameters}
+        names = tuple(tree.Name(spans.get(name, function.name.span), name) for name in self._arguments)
         signature = function.span, function.comment, function.name, names, ()
         return Copy(*signature, function.declarations, body, self._free, frozenset(self.reaches), states)
 

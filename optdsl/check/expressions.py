@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
+from typing import TypeVar
 
 from optdsl.check import values
 from optdsl.check.builder import Branch, Builder
@@ -18,10 +19,11 @@ from optdsl.check.shapes import Shapes
 from optdsl.check.sizes import as_static
 from optdsl.check.statics import Passed
 from optdsl.check.values import Symbol, Table, Value
-from optdsl.check.vocabulary import GIVEN, OWN_RANK, SCALARS
+from optdsl.check.vocabulary import GIVEN, OWN_RANK, SCALARS, TENSORS
 from optdsl.diagnostics import AlreadyReported, error, limits
 from optdsl.diagnostics.source import Span
 from optdsl.ir import (
+    Binding,
     Const,
     Expr,
     Given,
@@ -37,7 +39,10 @@ from optdsl.ir import (
     children,
     op,
 )
+from optdsl.ir.bindings import Call, Kind
 from optdsl.syntax import tree
+
+_Value = TypeVar("_Value", bound=Value)
 
 
 class ExpressionElaborator(ABC):
@@ -60,6 +65,22 @@ class ExpressionElaborator(ABC):
     @abstractmethod
     def call(self, node: tree.Call | tree.Subscript, name: str | None) -> Value: ...
 
+    @property
+    def rule_name(self) -> str:
+        """That of the optimizer or the wrapper whose code is at hand."""
+        return self.context.outline.layers[0].optimizer.name.text
+
+    def record(self, kind: Kind, key: str, value: Value, span: Span, value_span: Span | None = None) -> None:
+        """Adds a name that the author has bound to the record that tools read."""
+        outline, frame = self.context.outline, self.frame
+        is_tensor = key in TENSORS and not frame.calls
+        is_slot = is_tensor or any(self.is_declared(key, x) for x in (outline.states, outline.shared, outline.modes))
+        calls, held = tuple(map(Call, frame.functions, frame.calls)), values.recorded(value)
+        if key != "_":
+            self.builder.record(
+                Binding(name_at(key), kind, held, span, value_span or span, self.rule_name, calls, is_slot)
+            )
+
     def value(self, node: tree.Expression, name: str | None = None) -> Value:
         """`name` is what the value will be called, should it need statements of its own."""
         value = self._value(node, name)
@@ -76,7 +97,7 @@ class ExpressionElaborator(ABC):
                     return values.constant(node.value)
                 case Passed():
                     with self._as_passed():
-                        return self.value(node.value, name)
+                        return self._as_named(node, self.value(node.value, name))
                 case tree.Unary(operator="not"):
                     return values.negation(self.test(node.operand))
                 case tree.Unary():
@@ -163,7 +184,7 @@ class ExpressionElaborator(ABC):
         """An expression's truth, as Python's `if` sees it."""
         if isinstance(node, Passed):
             with self._as_passed():
-                return self.test(node.value)
+                return self._as_named(node, self.test(node.value))
         if isinstance(node, tree.Binary) and node.operator in ("and", "or"):
             with self.nested(node.span):
                 return self._connect(node.operator, self.test(node.left), partial(self.test, node.right), node.span)
@@ -204,6 +225,11 @@ class ExpressionElaborator(ABC):
 
     def _as_passed(self) -> AbstractContextManager[None]:
         return self.within(replace(self.frame, scope=self.frame.scope | self.context.option_scope))
+
+    def _as_named(self, node: Passed, value: _Value) -> _Value:
+        if node.name:
+            self.record("assignment", node.name, value, node.span, node.value.span)
+        return value
 
     def need_matrices(self, what: str, span: Span) -> None:
         self.allow("matrices", span, "a matrix")

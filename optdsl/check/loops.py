@@ -9,7 +9,7 @@ from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
 from optdsl.check.values import Table
 from optdsl.diagnostics import error, limits
-from optdsl.ir import Assign, Carry, Const, Expr, Level, Loop, Matrix, Var, children, rewrite
+from optdsl.ir import Assign, Binding, Carry, Const, Expr, Level, Loop, Matrix, Var, children, rewrite
 from optdsl.syntax import tree
 
 Block = Callable[[tree.Block], None]
@@ -91,7 +91,7 @@ class _Repeater:
     def run(self, start: Expr, stop: Expr) -> None:
         builder, widened = self._builder, set[str]()
         while True:
-            counter, carried, body = self._round()
+            counter, carried, body, bindings = self._round()
             if not (changed := {name: each for name, each in carried.items() if not self._keeps_its_shape(each)}):
                 break
             for name, each in changed.items():
@@ -104,6 +104,7 @@ class _Repeater:
         bounds = builder.bind("start", start, self._span), builder.bind("stop", stop, self._span)
         loop = Loop(counter, *bounds, tuple(carried.values()), self._closed(body))
         results = builder.assign("loop", loop, self._span, self._loop.comment)
+        builder.side.bindings += (replace(each, loops=(counter, *each.loops)) for each in bindings)
         self._elaborator.frame.scope |= self._unset
         for number, (name, each) in enumerate(carried.items()):
             last = builder.assign(name, Matrix("item", (results,), number, each.var.level, each.var.type), self._span)
@@ -118,7 +119,7 @@ class _Repeater:
         self._shapes.gaps[var] = self._shapes.gaps.get(first, 0)
         return var
 
-    def _round(self) -> tuple[Var, dict[str, Carry], list[Assign]]:
+    def _round(self) -> tuple[Var, dict[str, Carry], list[Assign], list[Binding]]:
         elaborator, builder, name = self._elaborator, self._builder, self._loop.names[0].text
         counter, starts = builder.variable(name, Level.GROUP), {}
         builder.counters.append(counter)
@@ -129,6 +130,7 @@ class _Repeater:
         place = replace(elaborator.place, what="a loop", reads=reads, advice="do this before the loop")
         frame = replace(elaborator.frame, scope={**elaborator.frame.scope, **self._unset, **starts, name: counter})
         with builder.inside(side := builder.aside()), elaborator.reading_as(place), elaborator.within(frame):
+            elaborator.record("assignment", name, counter, self._loop.names[0].span)
             self._block(self._loop.body)
             # After an error, a name has no value.
             ends = {
@@ -136,7 +138,8 @@ class _Repeater:
             }
             nexts = {each: self._first(each, value) for each, value in ends.items()}
         carried = {each: Carry(var, self._firsts[each], nexts[each]) for each, var in starts.items()}
-        return counter, carried, [replace(each, guard=each.guard[len(side.guard) :]) for each in side.body]
+        body = [replace(each, guard=each.guard[len(side.guard) :]) for each in side.body]
+        return counter, carried, body, side.bindings
 
     def _keeps_its_shape(self, carry: Carry) -> bool:
         var, end, shapes = carry.var, carry.next, self._shapes

@@ -86,6 +86,7 @@ class Elaborator(ExpressionElaborator):
             return [call_builtin(self, node, function, callee.arguments, name)]
         is_routine = function in self.context.resolution.routines
         scope: Scope = {key: self._argument(key, argument, is_routine) for key, argument in callee.arguments.items()}
+        given = dict(scope)
         lent: dict[str, str] = {}  # The keys of the states that a part works on, here and in its own scope.
         if isinstance(function, Copy):
             if function.states:
@@ -94,8 +95,12 @@ class Elaborator(ExpressionElaborator):
             scope |= {name: self.context.option_scope[full] for name, full in function.options.items()}
             scope |= {inner: self.frame.scope[outer] for outer, inner in lent.items()}
         caller, calls = (self.frame, self._result_name), (*self.frame.calls, node.span)
-        self.frame = Frame(scope, calls, self.frame.branch_level, is_routine or self.frame.in_routine)
+        functions = (*self.frame.functions, (node.callee if isinstance(node.callee, tree.Name) else function.name).text)
+        self.frame = Frame(scope, calls, self.frame.branch_level, is_routine or self.frame.in_routine, functions)
         self._result_name = name or function.name.text
+        for each in function.parameters:
+            if not isinstance(argument := given.get(each.text, Unset()), Unset):
+                self.record("argument", each.text, argument, each.span, callee.arguments[each.text].span)
         try:
             with self.nested(node.span):
                 self.block(function.body)
@@ -168,7 +173,8 @@ class Elaborator(ExpressionElaborator):
             raise error(target.span, message, "assign it outside the 'if', or reduce the condition")
         if state and not state.level.covers(value.level):
             self.widened[name] = statement.value.span
-        self.frame.scope[key] = self._named(name, value, statement.span, statement.comment)
+        self.frame.scope[key] = value = self._named(name, value, statement.span, statement.comment)
+        self.record("assignment", key, value, target.span, statement.span)
 
     def _fitted(self, value: Expr, state: State | None, span: Span) -> Expr:
         """In the shape of a state or else of the parameter, if either it or the value is shaped."""
@@ -187,6 +193,10 @@ class Elaborator(ExpressionElaborator):
             if statement.comment or _size(value) > _LARGEST_UNNAMED_RESULT:
                 value = self._named(self._result_name, value, statement.span, statement.comment)
             self.frame.scope[f"{_RESULT} {at}" if at else _RESULT] = value
+            self.record("result", self._name_of_result(at, len(nodes)), value, node.span)
+
+    def _name_of_result(self, at: int, count: int) -> str:
+        return f"{''.join(self.frame.functions[-1:])}()" + f"[{at}]" * (count > 1)
 
     def _named(self, name: str, value: Expr, span: Span, comment: str = "") -> Expr:
         if isinstance(value, Const) and value.type is Type.BOOL:
@@ -242,7 +252,11 @@ class Elaborator(ExpressionElaborator):
         for name, selection in selections.items():
             state = self.states.get(name_at(name)) if self.is_declared(name, self.states) else None
             under = state.guard if state else ()
-            self.frame.scope[name] = self._selected(name, selection, branch.span, under)
+            self.frame.scope[name] = merged = self._selected(name, selection, branch.span, under)
+            written = self._name_of_result(results.index(name), len(results)) if name in results else name
+            is_hidden = " " in name_at(written)  # No author can spell such a key.
+            if isinstance(merged, Expr) and not branch.condition.level.is_scalar and not is_hidden:
+                self.record("merged", written, merged, branch.span)
 
     def _or_gap(self, value: Value | Unset, other: Value | Unset) -> Value | Unset:
         """In a routine, a name may be assigned and read under the same condition on sizes."""

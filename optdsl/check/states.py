@@ -56,6 +56,12 @@ class StateElaborator(descent.DescentElaborator):
         self._follows_mode = False
         # For each state whose first value is made from `param`: that expression, and the side that declares it.
         self._from_param: dict[str, tuple[tree.Expression, Side]] = {}
+        for name, var in self._tensors.items():
+            self.record("input", name, var, self._layer.optimizer.name.span)
+
+    @property
+    def rule_name(self) -> str:
+        return self._layer.optimizer.name.text
 
     def reach(self, call: Called, arguments: Scope) -> None:
         if call not in self.reached:
@@ -105,8 +111,10 @@ class StateElaborator(descent.DescentElaborator):
                     scope["param"] = builder.assign("param", Broadcast(param, Level.ELEMENT), node.span)
                 first = self._fitted(self._first_value(node, f"initial_{state.name}")[2], state, node.span)
                 started = self._named(state.name, first, node.span)
+                self.record("assignment", state.name, started, node.span)
             self.merge(branch, {state.name: started}, {state.name: self.frame.scope[state.name]})
         builder.side.body += guarded.body
+        builder.side.bindings += guarded.bindings
         return self.frame.scope[state.name]
 
     def _declare(self, block: tree.Block) -> None:
@@ -172,7 +180,10 @@ class StateElaborator(descent.DescentElaborator):
     def _declare_state(self, statement: tree.State) -> None:
         name = statement.name.text
         if statement.is_shared:
-            self.frame.scope[name] = self.builder.assign(name, Shared(name, declared_scope(statement)), statement.span)
+            self.frame.scope[name] = var = self.builder.assign(
+                name, Shared(name, declared_scope(statement)), statement.span
+            )
+            self.record("input", name, var, statement.name.span, statement.span)
             return
         for word in (each for each in statement.words if each.text not in _STORAGE):
             advice = did_you_mean(word.text, [*_STORAGE, "per"], "to multiply, write '*'")
@@ -213,6 +224,7 @@ class StateElaborator(descent.DescentElaborator):
         )
         self.frame.scope[name] = var = self.builder.assign(name, Load(name, level), statement.span, statement.comment)
         self.shapes.known[var] = sides
+        self.record("input", name, var, statement.name.span, statement.span)
 
     def _first_value(self, node: tree.Expression, name: str) -> tuple[Level, Sides, Expr]:
         filling = self._arguments("zeros", node) or self._arguments("full", node)

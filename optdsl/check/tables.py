@@ -13,6 +13,7 @@ def name_table(elaborator: ExpressionElaborator, target: tree.Name, rows: tree.T
     if isinstance(scope.get(name), Expr | Symbol) or elaborator.is_declared(name, elaborator.declared):
         raise error(target.span, f"'{name}' already has a value", "give the table a name of its own")
     scope[name] = table
+    elaborator.record("assignment", name, table, target.span)
 
 
 def row_of(elaborator: ExpressionElaborator, node: tree.Subscript, wanted: int) -> list[Expr]:

@@ -100,6 +100,15 @@ def computable(value: Value, span: Span) -> Expr:
     raise error(span, "a string is not a number", "a string can only be compared with a choice option")
 
 
+def recorded(value: Value) -> Expr | str | None:
+    """A value as a `Binding` holds it."""
+    if isinstance(value, Table):
+        return value.setting or value.rows
+    if isinstance(value, Symbol):
+        return OptionValue(value.field.name) if value.field and value.is_free else value.setting
+    return value
+
+
 def real(expr: Expr) -> Expr:
     if expr.type is Type.REAL:
         return expr

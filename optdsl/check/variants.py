@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from optdsl.check import descent, effects, lazy, neurons
 from optdsl.check.context import Context, Frame, Reached, Scope, Unset
@@ -20,6 +21,7 @@ from optdsl.diagnostics import Log
 from optdsl.diagnostics.source import Span
 from optdsl.ir import (
     Assign,
+    Binding,
     Const,
     Expr,
     Given,
@@ -41,6 +43,7 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
     """Those of the update, or of a method."""
     ranks_of: dict[_Code, list[int]] = {}
     assigned: dict[str, Span] = {}
+    bindings: dict[int, tuple[Binding, ...]] = {}
     for_any_rank = None
     rank = 0
     while rank <= context.top_rank:  # Elaborating one rank can show that higher ones differ.
@@ -51,9 +54,13 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
                 lazy.refuse_work_across_rows(context, _variant(code, [rank], context.top_rank), rank, names)
             for_any_rank = None if elaborator.depends_on_rank else code
             ranks_of.setdefault(code, []).append(rank)
+            bindings[rank] = tuple(elaborator.builder.side.bindings)
             assigned |= elaborator.last_assigned
         rank += 1
-    variants = tuple(_variant(code, ranks, context.top_rank) for code, ranks in ranks_of.items())
+    variants = tuple(
+        replace(_variant(code, [*ranks], context.top_rank), bindings={each: bindings[each] for each in ranks})
+        for code, ranks in ranks_of.items()
+    )
     _check_shared_alike(variants, assigned, context.log)
     if context.has_views:
         neurons.refuse_beside_rows(variants, context.log)

@@ -12,9 +12,25 @@ from optdsl import ir
 from optdsl.interpret.arithmetic import Array
 from optdsl.interpret.machine import Machine, Shape, seen_as, settings_of
 from optdsl.interpret.matrices import Manner
-from optdsl.interpret.optimizer import Group, Parameter, run, run_block
+from optdsl.interpret.optimizer import Group, Parameter, first_fault, run, run_block
+from optdsl.interpret.watching import Fault, Observation, Record
 
-__all__ = ["Array", "Group", "Manner", "Parameter", "Shape", "evaluate", "run", "seen_as", "settings_of", "step"]
+__all__ = [
+    "Array",
+    "Fault",
+    "Group",
+    "Manner",
+    "Observation",
+    "Parameter",
+    "Record",
+    "Shape",
+    "evaluate",
+    "first_fault",
+    "run",
+    "seen_as",
+    "settings_of",
+    "step",
+]
 
 
 def step(
@@ -38,7 +54,7 @@ def step(
     if grad.shape != param.shape:
         raise ValueError(f"the gradient has the shape {grad.shape}, but the parameter has {param.shape}")
     one = Parameter(param, grad, dict(state), machine_eps)
-    run_block(program, [Group([one], dict(options))], {one: grad}, Manner(exact))
+    run_block(program, [Group([one], dict(options))], Manner(exact))
     return one.value, one.state
 
 

@@ -79,6 +79,7 @@ class Machine:
         self._slots = slots
         self._states = {state.name: state for state in states}
         self._shape = self._seen.shape
+        self.is_empty = 0 in self._shape
         self._manner = manner or Manner()
         self._values: dict[ir.Var, Value] = {}
 
@@ -90,12 +91,18 @@ class Machine:
 
     def run(self, body: Sequence[ir.Assign]) -> None:
         for statement in body:
-            if self.holds(statement.guard) and (0 not in self._shape or self._matters_when_empty(statement)):
-                self._values[statement.var] = self._typed(statement.value)
+            if self.holds(statement.guard) and (not self.is_empty or self._matters_when_empty(statement)):
+                self._execute(statement)
+
+    def _execute(self, statement: ir.Assign) -> None:
+        self._values[statement.var] = self._typed(statement.value)
+
+    def _has_values(self, expr: ir.Expr) -> bool:
+        return all(var in self._values for var in ir.variables(expr))
 
     def _matters_when_empty(self, statement: ir.Assign) -> bool:
         """A parameter without elements has no update, but its states have first values."""
-        is_known = all(var in self._values for var in ir.variables(statement.value))
+        is_known = self._has_values(statement.value)
         return is_known and not any(each.level is ir.Level.SHAPED for each in ir.walk(statement.value))
 
     def holds(self, guard: ir.Guard) -> bool:
@@ -115,9 +122,12 @@ class Machine:
         return value if value.shape == shape else np.broadcast_to(value, shape)
 
     def _operand(self, expr: ir.Expr, level: ir.Level) -> Array:
-        """A value that broadcasts to `level`. Neurons lie along the parameter's own axes, and not those of a view."""
-        value = self.value(expr)
-        if expr.level is ir.Level.NEURON and level is ir.Level.ELEMENT:
+        """A value that broadcasts to `level`."""
+        return self._aligned(self.value(expr), expr.level, level)
+
+    def _aligned(self, value: Array, own: ir.Level, level: ir.Level) -> Array:
+        """Neurons lie along the parameter's own axes, and not those of a view."""
+        if own is ir.Level.NEURON and level is ir.Level.ELEMENT:
             value = self._seen.of(np.broadcast_to(value, self._seen.shapes[0]))
         return value
 
@@ -155,11 +165,14 @@ class Machine:
     def _repeat(self, loop: ir.Loop) -> Value:
         values = [self._values[each.first] for each in loop.carried]
         for count in range(int(self.value(loop.start)), int(self.value(loop.stop))):
-            self._values |= zip((each.var for each in loop.carried), values, strict=True)
-            self._values[loop.counter] = Value(np.float64(count))
-            self.run(loop.body)
-            values = [self._values[each.next] for each in loop.carried]
+            values = self._round(loop, count, values)
         return Value(values)
+
+    def _round(self, loop: ir.Loop, count: int, values: list[Value]) -> list[Value]:
+        self._values |= zip((each.var for each in loop.carried), values, strict=True)
+        self._values[loop.counter] = Value(np.float64(count))
+        self.run(loop.body)
+        return [self._values[each.next] for each in loop.carried]
 
     def is_untouched(self, store: ir.Store, values: Mapping[ir.Var, ir.Expr]) -> bool:
         """Whether the conditions have left the slot with what it held."""

@@ -1,7 +1,8 @@
 """The meaning of a step, or of a method, for all of an optimizer's parameters together."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,6 +14,7 @@ from optdsl.interpret.arithmetic import REDUCTIONS, Array
 from optdsl.interpret.indexed import stream_after
 from optdsl.interpret.machine import NAMED, Machine, seen_as, settings_of
 from optdsl.interpret.matrices import Manner
+from optdsl.interpret.watching import Fault, Record, Watcher
 from optdsl.ir import rows
 
 
@@ -31,6 +33,10 @@ class Parameter:
     named: Array | None = None
     prefers_bfloat16: bool = False
 
+    @property
+    def has_grad(self) -> bool:
+        return self.grad is not None
+
 
 @dataclass(eq=False)
 class Group:
@@ -40,79 +46,159 @@ class Group:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-# The parameters that a block runs on, each with its gradient.
-Gradients = Mapping[Parameter, Array]
+# Is given what each block has computed for each parameter.
+Watch = Callable[[Parameter, Record], None]
+# The name of a total, and one parameter's contribution to it.
+_Term = tuple[str, float]
 
 
 def run(
-    program: ir.Program, groups: Sequence[Group], method: str | None = None, *, manner: Manner | None = None
-) -> None:
-    """Takes a step, or calls a method, and puts the results in `groups`. No array is written in place."""
+    program: ir.Program,
+    groups: Sequence[Group],
+    method: str | None = None,
+    *,
+    manner: Manner | None = None,
+    watch: Watch | None = None,
+    only: Parameter | None = None,
+) -> bool:
+    """Takes a step, or calls a method, and puts the results in `groups`. No array is written in place.
+
+    It returns False if clipping skips the step. With `only`, just that parameter is watched and is sure to get its
+    results. The others' arrays are then read only if a total or the clipping needs them, and one parameter at a time.
+    """
     methods, params = {each.method: each for each in program.methods}, [p for group in groups for p in group.params]
-    block, grads = methods[method] if method else program, {p: p.grad for p in params if p.grad is not None}
+    block, with_grads = methods[method] if method else program, {each for each in params if each.has_grad}
     for check, group in product(block.checks, groups):
         if not Machine(settings_of(program, group.options), {}, {}, (), ()).result(check.holds):
             raise RuntimeError(f"{program.name} requires {check.text}")
-    for name in block.opening:
-        run(program, groups, name, manner=manner)
+    for at, name in enumerate(block.opening):
+        # What a method does to the other parameters matters to any total that is taken after it.
+        later = (*(methods[each] for each in block.opening[at + 1 :]), block)
+        if only and any(variant.terms for each in later for variant in each.variants):
+            run(program, groups, name, manner=manner, watch=watch and partial(_if_same, watch, only))
+        else:
+            run(program, groups, name, manner=manner, watch=watch, only=only)
+    call = _Call(block, groups, with_grads if ir.reads_grad(block) else set(params), manner, watch, only)
     if not method and (limit := _setting(program, groups[0], "max_grad_norm")):
-        if not np.isfinite(norm := np.sqrt(sum(np.square(grad).sum() for grad in grads.values()))):
-            return
-        grads = {param: grad * min(1, limit / (norm + 1e-6)) for param, grad in grads.items()}
-    run_block(block, groups, grads if ir.reads_grad(block) else {each: each.value for each in params}, manner)
+        if not np.isfinite(norm := np.sqrt(sum(np.square(each.grad).sum() for each in params if each.has_grad))):
+            return False
+        call = replace(call, scale=min(1, limit / (norm + 1e-6)))
+    call.run()
     if method:
         for group in groups:
-            for param in group.params:
+            for param in filter(call.is_wanted, group.params):
                 _drop_state_of_other_modes(program, group, param)
-    elif IDLE in methods and 0 < len(grads) < len(params):
-        run_block(
-            methods[IDLE], groups, {each: each.value for each in params if each.grad is None and each.state}, manner
-        )
+    elif IDLE in methods and 0 < len(with_grads) < len(params):
+        idle = {each for each in params if not each.has_grad and each.state}
+        replace(call, block=methods[IDLE], chosen=idle).run()
+    return True
 
 
-def run_block(block: ir.Program, groups: Sequence[Group], grads: Gradients, manner: Manner | None) -> None:
-    """It is run again and again, each time with the totals of the run before, until those are right."""
-    totals = [dict.fromkeys((total.name for total in block.totals), np.nan) for _ in groups]
-    with np.errstate(all="ignore"):
-        for _ in range(len(block.totals) + 1):
-            runs = [list(_runs(block, *each, grads, manner)) for each in zip(groups, totals, strict=True)]
-            earlier, totals = totals, [{each.name: _total(each, own, runs) for each in block.totals} for own in runs]
+def first_fault(
+    program: ir.Program, groups: Sequence[Group], method: str | None = None, *, manner: Manner | None = None
+) -> tuple[Parameter, Fault] | None:
+    """As `run`. It returns the first value that has made a parameter or a state not finite, if one has."""
+    faults = []
+
+    def note(param: Parameter, record: Record) -> None:
+        if record.fault and record.fault.reaches:
+            faults.append((param, record.fault))
+
+    run(program, groups, method, manner=manner, watch=note)
+    return min(faults, key=lambda pair: pair[1].is_foreign, default=None)
+
+
+def run_block(block: ir.Program, groups: Sequence[Group], manner: Manner | None) -> None:
+    """Runs one block on every parameter, without its requirements, its opening methods or clipping."""
+    _Call(block, groups, {each for group in groups for each in group.params}, manner).run()
+
+
+def _if_same(watch: Watch, wanted: Parameter, param: Parameter, record: Record) -> None:
+    if param is wanted:
+        watch(param, record)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One block, on the `chosen` parameters. `scale` is the factor by which clipping multiplies the gradients."""
+
+    block: ir.Program
+    groups: Sequence[Group]
+    chosen: Set[Parameter]
+    manner: Manner | None
+    watch: Watch | None = None
+    only: Parameter | None = None
+    scale: float = 1.0
+
+    def is_wanted(self, param: Parameter) -> bool:
+        return self.only in (None, param)
+
+    def run(self) -> None:
+        block = self.block
+        with np.errstate(all="ignore"):
+            for group, totals in zip(self.groups, self._settled_totals(), strict=True):
+                own = [each for each in group.params if each in self.chosen]
+                for param in filter(self.is_wanted, own):
+                    variant, machine = self._machine(group, param, totals, is_watched=self.watch is not None)
+                    machine.run(variant.body)
+                    if self.watch and isinstance(machine, Watcher):
+                        self.watch(param, machine.record(block.method))
+                    _store(block, param, variant, machine)
+                _store_shared(block, group, totals, any_gradient=bool(self.chosen), own_gradient=bool(own))
+                if block.calls_key:
+                    group.options[block.calls_key] = _calls(block, group) + 1
+
+    def _settled_totals(self) -> list[dict[str, float]]:
+        """Each group's. They are taken again and again, each time with those of the time before, until they stay."""
+        block = self.block
+        totals = [dict.fromkeys((total.name for total in block.totals), np.nan) for _ in self.groups]
+        for _ in block.totals:
+            terms = [list(self._terms(*each)) for each in zip(self.groups, totals, strict=True)]
+            earlier, totals = totals, [{each.name: _total(each, own, terms) for each in block.totals} for own in terms]
             if repr(earlier) == repr(totals):
                 break
-        for group, own, known in zip(groups, runs, totals, strict=True):
-            for param, variant, machine in own:
-                _store(block, param, variant, machine)
-            _store_shared(block, group, known, any_gradient=bool(grads), own_gradient=bool(own))
-            if block.calls_key:
-                group.options[block.calls_key] = _calls(block, group) + 1
+        return totals
+
+    def _terms(self, group: Group, totals: Mapping[str, float]) -> Iterator[_Term]:
+        if not any(variant.terms for variant in self.block.variants):
+            return
+        for param in filter(self.chosen.__contains__, group.params):
+            variant, machine = self._machine(group, param, totals, is_watched=False)
+            firsts = (state.first for state in variant.states if isinstance(state.first, ir.Var))
+            machine.run(ir.needed(variant.body, [*firsts, *(var for term in variant.terms for var in term.reads)]))
+            for term in variant.terms:
+                if not machine.is_empty and machine.holds(term.guard):
+                    yield term.slot, float(machine.value(term.var))
+
+    def _machine(
+        self, group: Group, param: Parameter, totals: Mapping[str, float], is_watched: bool
+    ) -> tuple[ir.Variant, Machine]:
+        block, settings, value = self.block, settings_of(self.block, group.options), param.value
+        variant = block.variant_for(len((seen := seen_as(block, settings, value.shape)).shape))
+        if variant is None:
+            raise ValueError(f"{block.name} does not take a parameter of rank {value.ndim}")
+        grad = param.grad
+        factor = -self.scale if _setting(block, group, "maximize") else self.scale
+        slots = {**param.state, "param": value, "grad": np.zeros(value.shape) if grad is None else grad * factor}
+        slots |= {} if (named := _named(param, variant)) is None else {NAMED: named}
+        givens = _givens(param) | {"stream": stream_after(param.stream, _calls(block, group))}
+        arguments = {**settings, **totals}, givens, slots, variant.states, seen, self.manner
+        if not is_watched:
+            return variant, Machine(*arguments)
+        firsts = {each.name: Machine(settings, {}, {}, (), ()).result(each.first) for each in block.shared}
+        infinite = {name for name, first in firsts.items() if np.isinf(first)}
+        return variant, Watcher(
+            *arguments, variant=variant, named=named if block.is_lazy else None, may_be_infinite=infinite
+        )
 
 
 def _calls(block: ir.Program, group: Group) -> int:
     return int(group.options.get(block.calls_key, 0)) if block.calls_key else 0
 
 
-_Run = tuple[Parameter, ir.Variant, Machine]
-
-
 def _setting(program: ir.Program, group: Group, name: str) -> Any:
     """A group's value of a setting, or None if it has none or the spec hides it."""
     return None if name in program.own_keys else group.options.get(name)
-
-
-def _runs(
-    block: ir.Program, group: Group, totals: Mapping[str, float], grads: Gradients, manner: Manner | None
-) -> Iterator[_Run]:
-    for param in filter(grads.__contains__, group.params):
-        settings, grad = settings_of(block, group.options), grads[param]
-        variant = block.variant_for(len((seen := seen_as(block, settings, grad.shape)).shape))
-        if variant is None:
-            raise ValueError(f"{block.name} does not take a parameter of rank {param.value.ndim}")
-        slots = {**param.state, "param": param.value, "grad": -grad if _setting(block, group, "maximize") else grad}
-        slots |= {} if (named := _named(param, variant)) is None else {NAMED: named}
-        givens = _givens(param) | {"stream": stream_after(param.stream, _calls(block, group))}
-        machine = Machine({**settings, **totals}, givens, slots, variant.states, seen, manner)
-        machine.run(variant.body)
-        yield param, variant, machine
 
 
 def _named(param: Parameter, variant: ir.Variant) -> Array | None:
@@ -128,22 +214,17 @@ def _givens(param: Parameter) -> dict[str, float]:
     return {"step": step, "machine_eps": param.machine_eps, "prefers_bfloat16": param.prefers_bfloat16}
 
 
-def _total(total: ir.Total, own: Sequence[_Run], runs: Sequence[Sequence[_Run]]) -> float:
-    counted = own if total.scope is ir.Scope.GROUP else [each for group in runs for each in group]
-    terms = [
-        machine.value(term.var)
-        for param, variant, machine in counted
-        for term in variant.terms
-        if term.slot == total.name and param.value.size and machine.holds(term.guard)
-    ]
-    return float(REDUCTIONS[total.operator](np.array(terms), None))
+def _total(total: ir.Total, own: Sequence[_Term], terms: Sequence[Sequence[_Term]]) -> float:
+    counted = own if total.scope is ir.Scope.GROUP else [each for group in terms for each in group]
+    return float(REDUCTIONS[total.operator](np.array([x for name, x in counted if name == total.name]), None))
 
 
 def _store(block: ir.Program, param: Parameter, variant: ir.Variant, machine: Machine) -> None:
     stores = [store for store in variant.stores if machine.holds(store.guard)]
     if not block.advances:
         values = {statement.var: statement.value for statement in variant.body}
-        stays = np.array_equal(machine.stored("param", machine.value(stores[0].var)), param.value, equal_nan=True)
+        weights = machine.stored("param", None if machine.is_empty else machine.value(stores[0].var))
+        stays = np.array_equal(weights, param.value, equal_nan=True)
         if stays and all(machine.is_untouched(store, values) for store in stores[1:]):
             return
         stores = [store for store in stores if values[store.var] != ir.Load(store.slot, store.var.level)]

@@ -1,5 +1,6 @@
 """The typed intermediate representation that the checker produces and everything after it reads."""
 
+from optdsl.ir.bindings import Binding
 from optdsl.ir.expressions import (
     Broadcast,
     Carry,
@@ -77,6 +78,7 @@ __all__ = [
     "SQUEEZABLE",
     "Alias",
     "Assign",
+    "Binding",
     "Broadcast",
     "Carry",
     "Const",

@@ -8,13 +8,14 @@ branch on the conditions that it can read, and compute both sides of the rest.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from optdsl.common.views import View
 from optdsl.diagnostics.source import Source, Span
+from optdsl.ir.bindings import Binding
 from optdsl.ir.expressions import (
     Const,
     Expr,
@@ -117,6 +118,12 @@ class Variant:
     # Its term of each total, which counts where the guard holds. These guards need not be static.
     terms: tuple[Store, ...] = ()
     notices: tuple[Notice, ...] = ()
+    # What the author wrote, by rank, since ranks with equal statements may reach different lines.
+    bindings: Mapping[int, tuple[Binding, ...]] = field(default_factory=dict, compare=False, repr=False)
+
+    def bindings_at(self, rank: int) -> tuple[Binding, ...]:
+        """The names that the block binds for a rank that it serves, in the order in which it does."""
+        return self.bindings[min(rank, max(self.bindings))]
 
     def serves(self, rank: int) -> bool:
         return rank in self.ranks or (self.and_above and rank > self.ranks[-1])
