@@ -1,6 +1,8 @@
 """The stages, the most valuable first.
 
-Most of a stage's time is Triton's compiler, so the tests are divided by how many kernels they compile.
+Most of a stage's time is Triton's compiler, so the tests are divided by how many kernels they compile. Counted on a CPU
+and rounded, `rules` has 790, `kernels` 170, `formats` 150, `graphs` 140, `steps` 80, `clipping` 60 and `muon` 40. At
+three seconds each on 16 cores, the largest stage would compile for 150 seconds, and its longest test for 200.
 """
 
 import sys
