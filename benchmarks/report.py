@@ -16,34 +16,36 @@ SECTIONS = {
     "fused": "Beside torch's fused kernels",
     "changing": "With a new rate, and gradients at new addresses, in every step",
     "layouts": "Other layouts, beside optdsl's own step on row-major tensors",
-    "neurons": "Filters as neurons and as the rows of a view, beside the same work on plain matrices",
+    "neurons": "Reductions over a convolution's filters, beside the same on plain matrices",
     "irregular": "Missing gradients, and many groups",
     "host": "Host time, on the six tensors of a 4-64-64-2 network",
     "whole": "Clipping, averaging, Prodigy and Schedule-Free",
     "wrappers": "Wrappers, beside the rule alone or a rule that has them built in",
     "formats": "8-bit state and exact weights",
     "sparse": "Sparse gradients for 4,096 rows of a table of a million, with 64 columns",
-    "functions": "Rules whose time goes to functions",
+    "functions": "Rules that call costly functions",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
-    "paths": "The single-tensor and foreach paths, beside torch's same path",
+    "paths": "The single and foreach back ends, beside torch's loop and foreach",
 }
 BANDWIDTH_TARGET = 0.8
 _CHARTED = ("adafactor", "fused", "whole", "catalogue")
 
 METHOD = """\
-Each time is the median of a whole `step()` with default arguments, over at least five steps after a warm-up. The
-implementations in a row take turns in one process.
+Each time is the median of a whole `step()`, over at least five steps after a warm-up, in float32 and with default
+arguments unless the table says otherwise. The implementations in a row take turns in one process.
+[Performance](performance.md) explains the slow rows, and has the matrix optimizers.
 
 | Column | Meaning |
 |---|---|
+| Optimizer | `PerNeuron`, `ViewedRows` and `Functions` are small rules that only the benchmark has |
 | Workload | A [set of parameter shapes](cli.md#bench) |
-| Peers | Other implementations of the same optimizer |
+| Peers | What optdsl is compared with: other libraries, or another of its own steps |
 | Speed | The fastest peer's time, divided by optdsl's |
 {limits}
 | Extra | The peak of torch's allocator during a step, beyond the state, as a share of the parameters |
-| Target | The speed (×), the floors or the bandwidth (%) that the project aims for. It is judged before rounding. |"""
+| Target | The speed (×), floors or bandwidth (%) that the project aims for, compared with the unrounded figure |"""
 CPU_LIMITS = (
     "| Floors | optdsl's time, divided by that of the least that any optimizer does: "
     "`torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element |\n"
