@@ -217,6 +217,12 @@ def test_a_near_miss_of_a_setting_is_pointed_out(name):
         optim.SGD([{"params": [torch.zeros(1)], f"{name}s": None}])
 
 
+def test_a_setting_that_only_the_constructor_takes_is_pointed_out_in_a_group():
+    group = {"params": [torch.zeros(2, requires_grad=True)], "process_group": object()}
+    with pytest.warns(UserWarning, match="ignores a group's 'process_group': pass it to the constructor"):
+        optim.SGD([group])
+
+
 def test_a_new_limit_on_the_norm_leaves_the_settings_as_they_are():
     assert Settings.of(optim.SGD.rule, {"max_grad_norm": 1.0}) is Settings.of(optim.SGD.rule, {"max_grad_norm": 2.0})
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optdsl.common.settings import SETTINGS
 from optdsl.runtime.model.options import (
     Group,
     OptionTypeError,
@@ -156,5 +157,9 @@ def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> N
         close = difflib.get_close_matches(key.lower(), names, 1, cutoff=0.85)
         close += [name for name in names if name.endswith(f"_{key}") or sorted(name) == sorted(key)]
         meant = members.get(key) or next(iter(close), None)
-        if meant and not any(key in each for each in earlier):
+        if any(key in each for each in earlier):
+            continue
+        if key in SETTINGS:  # The only settings that are not a group's keys are the constructor's own.
+            warnings.warn(f"{rule.name} ignores a group's '{key}': pass it to the constructor", stacklevel=4)
+        elif meant:
             warnings.warn(f"{rule.name} has no option '{key}', and ignores it: did you mean '{meant}'?", stacklevel=4)
