@@ -1,7 +1,8 @@
 """Completes tensors that every rank holds, and of which each rank has written only its own rows.
 
 The rows travel in waves through a small buffer, which has a lane for each rank. The tensors of one call must have the
-same shapes and order on all ranks.
+same shapes and order on all ranks. A wave takes one all-gather on GPUs, one barrier where CPU ranks share the buffer's
+memory, and otherwise one send to each other rank. So the number of collectives follows the bytes, and not the tensors.
 """
 
 import math

@@ -1,7 +1,8 @@
 """The tasks of parameters that have a matrix stage. These go in waves of stacks, which bound the scratch memory.
 
 Where ranks share the work, a wave has something for each owner. It is made of positions and whole shapes alone, so all
-ranks make the same waves, however each has bucketed its tensors.
+ranks make the same waves, however each has bucketed its tensors. A wave takes one all-to-all for each mesh axis that
+shards it, and another to return the results. Replicas get the results by broadcast.
 """
 
 import math
