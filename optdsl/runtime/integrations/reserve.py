@@ -1,4 +1,7 @@
-"""Creates offloaded state ahead of a backward pass, which would otherwise pin it one parameter at a time."""
+"""Creates offloaded state ahead of a backward pass, which would otherwise pin it one parameter at a time.
+
+So if memory can't be pinned, the error comes before the pass has updated anything.
+"""
 
 from collections.abc import Iterable
 from itertools import chain
