@@ -44,3 +44,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'optdsl.wrappers' has no attribute '{name}'")
     stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # CautiousDecay is in cautious_decay.opt.
     return load(resources.folder("specs") / f"{stem}.opt")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,7 +9,7 @@ from typing import Any
 
 import optdsl
 from optdsl import optim
-from optdsl.creation.nearest import folded, suggestion
+from optdsl.common.nearest import folded, suggestion
 from optdsl.creation.recipe import Recipe
 from optdsl.creation.transformers_names import REFUSED, SERVED
 from optdsl.runtime import GeneratedOptimizer

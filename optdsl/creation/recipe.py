@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from optdsl.common.nearest import suggestion
 from optdsl.common.settings import SETTINGS
 from optdsl.creation import text
 from optdsl.creation.groups import embeddings_in, groups_for
 from optdsl.creation.implied import implied_by
 from optdsl.creation.layouts import ADAMW_LR, sizes_of, to_adamw
-from optdsl.creation.nearest import suggestion
 from optdsl.creation.transformers_names import TARGETS, TRAINER_ARGUMENTS, Row
 from optdsl.runtime import GeneratedOptimizer
 from optdsl.runtime.integrations.in_backward import step_in_backward

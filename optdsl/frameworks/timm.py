@@ -10,8 +10,8 @@ from timm.optim import OptimInfo, OptimizerRegistry
 from timm.optim._optim_factory import default_registry
 from torch import nn
 
+from optdsl.common.nearest import folded
 from optdsl.creation import Recipe, catalogue, resolve
-from optdsl.creation.nearest import folded
 from optdsl.runtime.model.patching import wrap
 
 __all__ = ["register"]

@@ -12,13 +12,14 @@ from optdsl.common import output
 from optdsl.common.output import Changes, OutputError
 from optdsl.compiler import generate
 from optdsl.diagnostics import SpecError
+from optdsl.diagnostics.source import Source
 from optdsl.ir import Program
-from optdsl.tools import console, inputs, project
+from optdsl.tools import console, inputs, naming, project
 from optdsl.tools.reading import read_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a .opt file")
+    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help=naming.HELP)
     parser.add_argument(
         "-o",
         "--out",
@@ -40,17 +41,21 @@ def run(arguments: argparse.Namespace) -> int:
     out = arguments.out or project.default_output()
     packages: dict[Path, Changes] = {}
     programs: dict[Path, Program] = {}
+    sources: dict[Path, Source] = {}
     failed = False
-    for spec in _distinct(arguments.specs):
+    for spec in arguments.specs:
         try:
-            program = read_spec(spec).program
+            source = naming.source_named(spec)
+            if not _is_new(folder := out / Path(source.path).stem, source, sources):
+                continue
+            program = read_spec(source).program
         except SpecError as error:
             console.diagnose(error)
             failed = True
             continue
         if program is not None:
-            programs[out / spec.stem] = program
-            packages[out / spec.stem] = output.compare(out / spec.stem, generate(program, project.spec_label(spec)))
+            programs[folder] = program
+            packages[folder] = output.compare(folder, generate(program, _label(spec, source)))
     if failed:
         return 1
     if arguments.check:
@@ -79,11 +84,18 @@ def _plan_kernels(programs: dict[Path, Program], chosen: dict[str, Any]) -> Call
     return partial(kernels.build, compiler, recipes)
 
 
-def _distinct(specs: list[Path]) -> list[Path]:
-    by_stem: dict[str, Path] = {}
-    for spec in specs:
-        if "." in spec.stem:
-            raise OutputError(f"{spec}: a package can't have a dot in its name, so rename the file")
-        if by_stem.setdefault(spec.stem, spec).resolve() != spec.resolve():
-            raise OutputError(f"{by_stem[spec.stem]} and {spec} would both be built into '{spec.stem}'")
-    return list(by_stem.values())
+def _is_new(folder: Path, source: Source, earlier: dict[Path, Source]) -> bool:
+    """Gives a spec its folder, and tells whether it had none yet."""
+    if "." in folder.name:
+        raise OutputError(f"{source.path}: a package can't have a dot in its name, so rename the file")
+    first = earlier.setdefault(folder, source)
+    if Path(first.path).resolve() != Path(source.path).resolve() or first.text != source.text:
+        raise OutputError(f"{first.path} and {source.path} would both be built into '{folder.name}'")
+    return first is source
+
+
+def _label(spec: Path, source: Source) -> str:
+    """What generated files call their spec. A bundled one keeps its name, which is the same on every machine."""
+    if naming.is_name(spec) and (Path(source.path).is_absolute() or "[" in spec.name):
+        return spec.name
+    return project.spec_label(Path(source.path))

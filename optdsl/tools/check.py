@@ -5,13 +5,13 @@ from collections import Counter
 from pathlib import Path
 
 from optdsl.diagnostics import SpecError
-from optdsl.tools import console
+from optdsl.tools import console, naming
 from optdsl.tools.console import counted
 from optdsl.tools.reading import read_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help="a .opt file")
+    parser.add_argument("specs", nargs="+", type=Path, metavar="SPEC", help=naming.HELP)
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
 
 
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = Counter[str]()
     for spec in arguments.specs:
         try:
-            diagnostics = read_spec(spec).warnings
+            diagnostics = read_spec(naming.source_named(spec)).warnings
         except SpecError as failure:
             console.diagnose(failure)
             diagnostics = failure.diagnostics

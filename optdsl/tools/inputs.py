@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import did_you_mean, listing
 from optdsl.ir import Program
+from optdsl.tools import naming
 from optdsl.tools.console import UsageError
 from optdsl.tools.trials import Options, objection
 
@@ -19,7 +20,7 @@ Number = TypeVar("Number", int, float)
 
 
 def add_spec(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("spec", type=Path, metavar="SPEC", help="a .opt file")
+    parser.add_argument("spec", type=Path, metavar="SPEC", help=naming.HELP)
     add_settings(parser, "give an option a value, as in lr=0.01 or 'betas=(0.9, 0.95)'")
 
 

@@ -3,24 +3,26 @@
 from pathlib import Path
 
 from optdsl.diagnostics import error, whole_file
-from optdsl.frontend import Analysis, analyse, read_source
+from optdsl.diagnostics.source import Source
+from optdsl.frontend import Analysis, analyse
 from optdsl.ir import Program
 from optdsl.tools import console
+from optdsl.tools.naming import source_named
 
 
-def read_spec(path: Path) -> Analysis:
+def read_spec(source: Source) -> Analysis:
     """Prints the spec's warnings, and raises its errors."""
-    analysis = analyse(read_source(path))
+    analysis = analyse(source)
     for warning in analysis.warnings:
         console.diagnose(warning)
     return analysis
 
 
-def read_optimizer(path: Path) -> Program:
-    analysis = read_spec(path)
-    if wrapper := analysis.wrapper:
-        advice = f"try it in a spec of its own: 'optimizer Mine({wrapper.name}[AdamW]): pass', with both imported"
-        raise error(whole_file(str(path)), "this file defines only a wrapper", advice)
+def read_optimizer(spec: Path) -> Program:
+    analysis = read_spec(source := source_named(spec))
+    if analysis.wrapper:
+        advice = f"say what it wraps, as in '{spec}[adamw]'"
+        raise error(whole_file(source.path), "this file defines only a wrapper", advice)
     if analysis.program is None:
-        raise error(whole_file(str(path)), "this file defines no optimizer")
+        raise error(whole_file(source.path), "this file defines no optimizer")
     return analysis.program

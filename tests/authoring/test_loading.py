@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import optdsl
+from optdsl.loading import texts
 from tests.support.oracle import assert_identical, make_params, params_of, snapshot, train
 
 SPEC = """
@@ -67,10 +68,58 @@ def test_text_may_be_indented_and_imports_from_the_current_folder(path, monkeypa
     assert after_one_step(optdsl.loads(SPEC.replace("\n", "\n    "))) == -1
 
 
+@pytest.fixture
+def notebook(monkeypatch, path):
+    """A process in which no text has a name yet, in a folder that holds helpers.opt."""
+    monkeypatch.setattr(texts, "_named", {})
+    monkeypatch.chdir(path.parent)
+
+
+def test_cells_share_functions_and_the_last_good_run_of_a_cell_counts(notebook):
+    assert optdsl.loads("    def scaled(x):\n        return 4 * x", name="helpers") is None
+    first = optdsl.loads(SPEC)
+    optdsl.loads("def scaled(x):\n    return 8 * x", name="helpers")
+    with pytest.raises(optdsl.SpecError, match=r"<spec>/helpers\.opt:2:12: error: unknown name 'y'"):
+        optdsl.loads("def scaled(x):\n    return y", name="helpers")
+    assert [after_one_step(cls) for cls in (first, optdsl.loads(SPEC))] == [-2, -4]
+    assert after_one_step(pickle.loads(pickle.dumps(first))) == -2
+
+
+def test_a_cell_imports_files_and_other_cells_but_no_file_imports_a_cell(notebook, path):
+    optdsl.loads("from helpers import scaled as twice\ndef scaled(x):\n    return twice(twice(x))", name="common")
+    optdsl.loads(SPEC.replace("helpers", "common"), name="base")
+    derived = optdsl.loads("from base import Mine\noptimizer Slow(Mine):\n    option lr = 0.25")
+    assert after_one_step(derived) == after_one_step(optdsl.wrappers.Cautious[derived]) == -1
+    # Adam imports the bundled common.opt, and mine.opt the helpers.opt beside it.
+    assert optdsl.loads("from adam import Adam\noptimizer Other(Adam):\n    pass").__name__ == "Other"
+    optdsl.loads("def scaled(x):\n    return 8 * x", name="helpers")
+    assert after_one_step(optdsl.load(path)) == -1
+
+
+def test_a_name_must_be_one_that_an_import_can_use(notebook):
+    with pytest.raises(ValueError, match=r"can't spell the name 'helpers\.opt'"):
+        optdsl.loads(PLAIN, name="helpers.opt")
+    # It fails on the first run as it would on the second, when it found itself.
+    with pytest.raises(optdsl.SpecError, match=r"helpers\.opt imports itself"):
+        optdsl.loads(SPEC, name="helpers")
+
+
+def test_dir_lists_the_public_names_and_the_interpreter_runs_without_torch():
+    code = """if True:
+        import sys, optdsl
+        assert {*optdsl.__all__, "checkpoint", "frameworks", "interpret", "optim", "wrappers"} == set(dir(optdsl))
+        assert optdsl.interpret.step and "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert all(hasattr(module, name) for module in (optdsl, optdsl.wrappers) for name in dir(module))
+    param, _ = optdsl.interpret.step(optdsl.program_of(optdsl.optim.SGD), [1.0], [2.0], {}, {"lr": 0.25})
+    assert param == [0.5]
+
+
 def test_errors_and_warnings_name_their_place(tmp_path):
     with pytest.raises(optdsl.SpecError, match=r"<spec>:4:23: error: unknown name 'gard'"):
         optdsl.loads(PLAIN.replace("grad", "gard"))
-    with pytest.raises(optdsl.SpecError, match="defines no optimizer"):
+    with pytest.raises(optdsl.SpecError, match=r"defines no optimizer\n.*loads\(text, name="):
         optdsl.loads("def f(x):\n    return x\n")
     with pytest.raises(optdsl.SpecError, match="can't read this file"):
         optdsl.load(tmp_path / "missing.opt")
