@@ -93,7 +93,7 @@ def test_a_copy_is_the_same_rule_under_its_own_name(run, stem):
     copy, original = program_in("mine.opt"), program_in(ROOT / f"specs/{stem}.opt")
     assert (copy.name, copy.peer) == ("Mine", None)
     assert (copy.options, copy.requirements) == (original.options, original.requirements)
-    assert repr(copy.variants).replace("'Mine ", f"'{original.name} ") == repr(original.variants)  # Notices name it.
+    assert repr(copy.variants).replace("Mine", original.name) == repr(original.variants)  # Notices name it.
 
 
 def test_a_copy_of_a_derived_spec_has_its_bases_update_and_its_own_defaults(run):
