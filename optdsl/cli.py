@@ -21,6 +21,7 @@ _COMMANDS = {
     "explain": "show a spec's stages, state and levels, and the bytes that it moves",
     "bench": "time the back ends, and another implementation",
     "build": "compile specs into packages that export their optimizers",
+    "lsp": "run the language server for an editor",
 }
 # What a shell reports for a program that these signals ended.
 _INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 141

@@ -6,6 +6,6 @@ arguments is checked as `variants` and `formulas` elaborate the spec into IR, th
 `expressions` and `builder`.
 """
 
-from optdsl.check.program import check
+from optdsl.check.program import check, draft, finish
 
-__all__ = ["check"]
+__all__ = ["check", "draft", "finish"]

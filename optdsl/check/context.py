@@ -99,6 +99,7 @@ class Context:
     outline: Outline
     resolution: Resolution
     log: Log
+    records_reads: bool = False
     top_rank: int = 2
     work: int = field(default=0, init=False)
     # Each call of these has one identity for all ranks and blocks. Its key is where it is, and how that was reached.

@@ -92,7 +92,10 @@ class ExpressionElaborator(ABC):
                 raise AlreadyReported
             match node:
                 case tree.Name():
-                    return self._read(node)
+                    value = self._read(node)
+                    if self.context.records_reads:
+                        self.record("read", node.text, value, node.span)
+                    return value
                 case tree.Literal():
                     return values.constant(node.value)
                 case Passed():

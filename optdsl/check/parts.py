@@ -133,9 +133,9 @@ class Functions:
         """The options and states that a caller may name: its own, and those that its own calls leave alone."""
         return {name: x for name, x in self._offered(function).items() if isinstance(x, tree.Option | tree.State)}
 
-    def conditions(self, function: tree.Function) -> list[str]:
-        """The names of its own conditions, and of those that the calls among its declarations bring in."""
-        return [name for name, each in self._offered(function).items() if isinstance(each, tree.Condition)]
+    def conditions(self, function: tree.Function) -> dict[str, tree.Condition]:
+        """Its own named conditions, and those that the calls among its declarations bring in."""
+        return {name: each for name, each in self._offered(function).items() if isinstance(each, tree.Condition)}
 
     def _offered(self, function: tree.Function, depth: int = 0) -> dict[str, tree.Statement]:
         """Its named declarations, and its callees'. It stops short in a spec that is beyond the limits."""

@@ -1,6 +1,7 @@
 """The steps of checking, in order."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from optdsl.check import usage
 from optdsl.check.context import Context
@@ -16,8 +17,8 @@ from optdsl.check.formulas import (
     unless,
 )
 from optdsl.check.layers import in_order
-from optdsl.check.modules import load, sources_of
-from optdsl.check.names import resolve
+from optdsl.check.modules import Module, load, sources_of
+from optdsl.check.names import Resolution, resolve
 from optdsl.check.outline import Outline, outline_of
 from optdsl.check.parts import Functions
 from optdsl.check.variants import variants_of
@@ -45,8 +46,22 @@ from optdsl.ir import (
 from optdsl.syntax import tree
 
 
+class Draft(NamedTuple):
+    """What checking has made of a spec. If the log has errors, `program` lacks all that depends on them."""
+
+    own: Module
+    outline: Outline | None
+    resolution: Resolution
+    program: Program | None
+
+
 def check(source: Source, find: Finder, log: Log) -> Program | None:
     """Raises a SpecError with every error, and leaves the warnings in `log`. None for a file of functions."""
+    return finish(draft(source, find, log), log)
+
+
+def draft(source: Source, find: Finder, log: Log, with_reads: bool = False) -> Draft:
+    """Raises only for bad syntax, or beyond a limit. `with_reads` adds each use of a name to the variants' bindings."""
     modules = load(source, find, log)
     own, outline, program = modules[0], None, None
     if not own.body:
@@ -57,8 +72,14 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
     resolution = resolve(modules, functions, outline, log)
     if outline:
         usage.refuse_pinned_settings(outline, resolution, log)
-        program = _program(context := Context(outline, resolution, log), sources_of(modules))
+        program = _program(context := Context(outline, resolution, log, with_reads), sources_of(modules))
         usage.warn_of_unspoken_axes(context)
+    return Draft(own, outline, resolution, program)
+
+
+def finish(made: Draft, log: Log) -> Program | None:
+    """Raises the errors that were found. A spec that has none gets the rest of its warnings."""
+    own, outline, resolution, program = made
     log.raise_errors()
     usage.warn_of_unused_code(own, resolution, log)
     if outline and program:

@@ -15,7 +15,8 @@ from optdsl.ir.levels import Level
 # argument    of a function
 # result      of a function, under a name such as `f()`, or `f()[1]` for one of several
 # merged      a name's value after an `if` whose condition varies within the parameter
-Kind = Literal["input", "assignment", "argument", "result", "merged"]
+# read        a use of a name, which is recorded only for an editor
+Kind = Literal["input", "assignment", "argument", "result", "merged", "read"]
 
 
 class Call(NamedTuple):

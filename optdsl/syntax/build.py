@@ -61,7 +61,8 @@ class TreeBuilder:
                 return tree.Import(span, comment, self._name(module), names, aliases)
             case "function", name, parameters, body:
                 signature = self._signature(parameters.children if parameters else [], depth)
-                return tree.Function(span, comment, self._name(name), *signature, *_opened(self.block(body, depth)))
+                doc, blocks = literals.docstring(_lone_string(body.children[0]) or ""), self.block(body, depth)
+                return tree.Function(span, comment, self._name(name), *signature, *_opened(blocks), doc=doc)
             case "optimizer", name, inner, base, body:
                 doc = literals.docstring(_lone_string(body.children[0]) or "")
                 inner, base = inner and self._name(inner), base and self._base(base, depth)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from lark import Token, Tree, UnexpectedToken
 
@@ -23,6 +24,7 @@ class Reading:
     comments: list[Token]
 
 
+@lru_cache(maxsize=64)  # Trees are immutable, and an editor reads the same imports after every keystroke.
 def parse(source: Source) -> tree.Block:
     """Raises a SpecError with every line that is not well formed."""
     return read(source).block

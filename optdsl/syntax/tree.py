@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -112,6 +112,7 @@ class Function(Statement):
     defaults: tuple[Expression, ...]
     declarations: Block
     body: Block
+    doc: str = field(default="", kw_only=True)
 
     @property
     def default_of(self) -> dict[str, Expression]:
@@ -364,7 +365,7 @@ def mapped(node: Node, change: Callable[[Any], Any]) -> Node:
         return change(part) if isinstance(part, Expression | Statement) else part
 
     kept = {Call: "callee", Attribute: "name", State: "words", Method: "name", Invoke: "name"}.get(type(node))
-    old = {field.name: getattr(node, field.name) for field in fields(node) if field.name != kept}
+    old = {each.name: getattr(node, each.name) for each in fields(node) if each.name != kept}
     new = {name: changed(part) for name, part in old.items()}
     return node if all(new[name] is part for name, part in old.items()) else replace(node, **new)
 
@@ -376,4 +377,4 @@ def walk(part: object) -> Iterator[Expression | Statement]:
             yield from walk(item)
     elif isinstance(part, Expression | Statement):
         yield part
-        yield from walk(tuple(getattr(part, field.name) for field in fields(part)))
+        yield from walk(tuple(getattr(part, each.name) for each in fields(part)))

@@ -1,0 +1,82 @@
+"""Replaces the statements that don't parse, so that an error in one leaves the rest of the file readable."""
+
+from collections import Counter
+from functools import lru_cache
+from itertools import takewhile
+
+from optdsl.diagnostics import SpecError
+from optdsl.diagnostics.source import Finder, Source
+from optdsl.syntax import parse
+from optdsl.syntax.unfinished import Statement, open_brackets, statements_of
+
+# No spec can define this function, so the checker gives no level to its result, or to what is computed from that.
+_UNKNOWN = "__()"
+_ROUNDS = 12
+
+
+@lru_cache(maxsize=64)
+def mended(source: Source) -> Source:
+    """A source that parses, in which every sound statement is where it was. It is empty if that takes too long."""
+    tries = Counter[int]()
+    for _ in range(_ROUNDS):
+        try:
+            parse(source)
+        except SpecError as failure:
+            source = _replaced(source, [each.span.line for each in failure.diagnostics], tries)
+        else:
+            return source
+    return Source(source.path, "")
+
+
+def mending(find: Finder) -> Finder:
+    """Finds the same imports, and mends each."""
+    return lambda module, importer: (found := find(module, importer)) and mended(found)
+
+
+def _replaced(source: Source, faulty_lines: list[int], tries: Counter[int]) -> Source:
+    lines, statements = source.text.split("\n"), statements_of(source)
+    # The parser reads on to the end after an open bracket, so the lines that it then blames may be sound.
+    faulty_lines = [each[0].span.line for each in statements if open_brackets(each)] or faulty_lines
+    for statement, following in zip(statements, [*statements[1:], ()], strict=False):
+        first, last = statement[0].span, statement[-1].span.end_line
+        if any(first.line <= line <= last for line in faulty_lines):
+            has_block = bool(following) and following[0].span.column > first.column
+            stand_ins = _stand_ins(statement, lines[first.line - 1], has_block)[tries[first.line] :]
+            text = lines[first.line - 1][: first.column - 1] + stand_ins[0] if stand_ins else ""
+            lines[first.line - 1 : last] = [text, *[""] * (last - first.line)]
+            tries[first.line] += 1
+    return Source(source.path, "\n".join(lines))
+
+
+def _stand_ins(statement: Statement, line: str, has_block: bool) -> list[str]:
+    """What to try in its place, starting with what keeps the names that it declares."""
+
+    def written(count: int) -> str:
+        words = [each.span for each in statement[:count] if each.span.end_line == statement[0].span.line]
+        return line[words[0].column - 1 : words[-1].end_column - 1] if words else ""
+
+    colon, texts = ":" if has_block else ": pass", [each.text for each in statement]
+    targets = len(list(takewhile(lambda each: each.kind in ("NAME", "COMMA"), statement)))
+    whole = [written(texts.index(":")) + colon] if texts[0] in ("def", "optimizer") and ":" in texts else []
+    match texts:
+        case ["def", _, *_]:
+            close = [
+                *whole,
+                written(len(texts)) + ")" * len(open_brackets(statement)) + colon,
+                f"{written(2)}(){colon}",
+            ]
+        case ["if" | "elif" as word, *_]:
+            close = [f"{word} {_UNKNOWN}{colon}"]
+        case ["return", *_]:
+            close = [f"return {_UNKNOWN}"]
+        case ["option", _, *_]:
+            close = [written(2)]
+        case ["optimizer" | "method", _, *_]:
+            close = [*whole, written(len(texts)) + colon, written(2) + colon]
+        case ["update" | "idle" | "else"] | ["update" | "idle" | "else", ":", *_]:
+            close = [written(1) + colon]
+        case _ if targets and any(each.text == "=" or each.kind == "AUGMENTED" for each in statement[targets:][:1]):
+            close = [f"{written(targets)} = {_UNKNOWN}"]
+        case _:
+            close = []
+    return [*close, f"if {_UNKNOWN}:" if has_block else "pass"]
