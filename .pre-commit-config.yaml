@@ -12,6 +12,11 @@ repos:
         entry: .venv/bin/ruff format --force-exclude
         language: system
         types: [python]
+      - id: optdsl-fmt
+        name: optdsl fmt
+        entry: .venv/bin/optdsl fmt
+        language: system
+        files: ^specs/.*\.opt$
       - id: generated
         name: generated/ is current
         entry: make check-generated

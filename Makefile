@@ -53,6 +53,7 @@ check-generated: setup
 lint: check-generated
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/optdsl fmt --check specs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -17,6 +17,7 @@ from optdsl.tools import console
 _COMMANDS = {
     "new": "write a starter spec",
     "check": "report the errors and warnings of specs",
+    "fmt": "rewrite specs in the one style",
     "verify": "test every back end, and another implementation, against the interpreter",
     "explain": "show a spec's stages, state and levels, and the bytes that it moves",
     "bench": "time the back ends, and another implementation",

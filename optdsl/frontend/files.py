@@ -16,18 +16,27 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "UTF-16",
     codecs.BOM_UTF16_BE: "UTF-16",
 }
+_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SAVE_AS_UTF8 = "save it as UTF-8"
 
 
 def read_source(path: str | os.PathLike[str]) -> Source:
-    """Reads UTF-8, or UTF-16 or UTF-32 with a byte order mark. Any other encoding would be a guess."""
     name = os.fspath(path)
+    return source_from_bytes(read_bytes(name), name)
+
+
+def read_bytes(name: str) -> bytes:
+    """A file's content, or enough of it to show that it is too large for a spec."""
     try:
         with open(name, "rb") as file:
-            data = file.read(limits.FILE_BYTES + 1)
+            return file.read(limits.FILE_BYTES + 1)
     except OSError as failure:
         raise error(whole_file(name), f"can't read this file: {failure.strerror}") from None
+
+
+def source_from_bytes(data: bytes, name: str) -> Source:
+    """Reads UTF-8, or UTF-16 or UTF-32 with a byte order mark. Any other encoding would be a guess."""
     if len(data) > limits.FILE_BYTES:
         raise _too_large(name)
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "UTF-8")
@@ -40,6 +49,15 @@ def read_source(path: str | os.PathLike[str]) -> Source:
         offset = len(_normalised(data[: failure.start].decode(encoding, "replace")))
         message = f"this file is not {encoding}: it has the byte 0x{data[failure.start]:02X} here"
         raise error(_span_at(source, offset), message, _SAVE_AS_UTF8) from None
+
+
+def encoded_like(text: str, original: bytes) -> bytes:
+    """A text in the encoding of `original`, with its byte order mark, and with CRLF if its first line has that."""
+    marked = (each for each in _MARKED_ENCODINGS if original.startswith("\ufeff".encode(each)))
+    encoding = next(marked, None)
+    if re.match("[^\r\n]*\r\n", original.decode(encoding or "utf-8")):
+        text = text.replace("\n", "\r\n")
+    return f"\ufeff{text}".encode(encoding) if encoding else text.encode()
 
 
 def source_from_text(text: str, path: str) -> Source:

@@ -47,6 +47,13 @@ def format_source(source: Source) -> str:
     return text
 
 
+def check_size(formatted: bytes, path: str) -> None:
+    """Refuses a result that is too large to be read again."""
+    if len(formatted) > limits.FILE_BYTES:
+        message = f"once formatted, this spec would be larger than {limits.FILE_BYTES:,} bytes"
+        raise error(whole_file(path), message, "move some of its functions to another file")
+
+
 def _entries(source: Source, reading: Reading) -> Iterator[_Entry]:
     owned = {comment.start_pos for line in reading.lines for comment in line.comments}
     loose = [comment for comment in reversed(reading.comments) if comment.start_pos not in owned]
@@ -137,16 +144,14 @@ def _columns(row: Row) -> range:
 
 
 def _confirm(before: Reading, formatted: Source) -> None:
-    place = whole_file(formatted.path)
-    if len(formatted.text.encode()) > limits.FILE_BYTES:
-        message = f"once formatted, this spec would be larger than {limits.FILE_BYTES:,} bytes"
-        raise error(place, message, "move some of its functions to another file")
+    check_size(formatted.text.encode(), formatted.path)
     try:
         after = read(formatted)
     except SpecError:
         after = None
     if after is None or _meaning(after) != _meaning(before):
-        raise error(place, "formatting would change this spec's meaning", "please report this fault of optdsl")
+        message = "formatting would change this spec's meaning, so it is left as it is"
+        raise error(whole_file(formatted.path), message, "this is a fault of optdsl: please report it")
 
 
 def _meaning(reading: Reading) -> object:

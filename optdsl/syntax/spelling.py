@@ -37,19 +37,22 @@ class Word:
 
 
 def words(tokens: Sequence[Token]) -> Iterator[Word]:
-    """The words of a statement or an expression. A comma before a closing bracket goes, unless it makes a tuple."""
-    needs_comma: list[bool] = []  # For each open bracket, whether it would be no tuple without its last comma.
+    """The words of a statement or an expression. A comma that ends a list goes, unless it makes a tuple of one."""
+    needs_comma = [True]  # For the statement and each open bracket, whether a comma at its end would matter.
     last = None
     for token, following in zip(tokens, [*tokens[1:], None], strict=True):
         follows_operand = last is not None and last.token.type in _OPERAND_ENDS
+        in_brackets = len(needs_comma) > 1
         word = Word(token, quoted(token) if token.type == "STRING" else str(token), follows_operand=follows_operand)
-        word.is_spaced = last is not None and _is_spaced(last, word, in_brackets=bool(needs_comma))
+        word.is_spaced = last is not None and _is_spaced(last, word, in_brackets)
         if token in CLOSERS:
-            needs_comma.append(not follows_operand)
+            needs_comma.append(not follows_operand and tokens[0] != "from")
         elif token in CLOSERS.values():
             needs_comma.pop()
-        elif token == "," and needs_comma:
-            if following == ")" and not needs_comma[-1]:
+        elif token.type in ("EQUAL", "AUGMENTED", "COLON", "IMPORT"):
+            needs_comma[-1] = not in_brackets and token != "import"
+        elif token == ",":
+            if following in (")", "=", "in", None) and not needs_comma[-1]:
                 continue
             needs_comma[-1] = False
         yield (last := word)

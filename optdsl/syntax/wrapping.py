@@ -68,7 +68,7 @@ def _attach(source: Source, comments: Sequence[Token], words: list[Word]) -> Non
     starts = [word.token.start_pos or 0 for word in words]
     for comment in comments:
         start = comment.start_pos or 0
-        has_own_line = not source.text[source.text.rfind("\n", 0, start) : start].strip()
+        has_own_line = not source.text[source.text.rfind("\n", 0, start) + 1 : start].strip()
         index = bisect(starts, start) - 1
         # A row starts with its operator, and its comma is written with the word before.
         if words[index].text == "," or _tightness(words[index]) is not None:
@@ -114,9 +114,10 @@ def _layouts(items: list[_Item], indent: str) -> Iterator[list[Row]]:
     layouts = [_at_brackets(items, indent)]
     if bracketed and len(value) > 1:
         layouts.insert(int(_is_mostly_brackets(value)), _broken_at(bracketed, len(before), indent))
-    yield from layouts
     if not _has_comments(items):
-        yield _with_backslashes(items, indent)
+        has_strings_after = bool(after) and _is(after[0], ",", "for")
+        layouts.insert(0 if has_strings_after else len(layouts), _with_backslashes(items, indent))
+    yield from layouts
 
 
 def _around_value(items: list[_Item]) -> tuple[list[_Item], list[_Item], list[_Item]]:

@@ -17,7 +17,7 @@ from optdsl.tools import inputs, new, workloads
 from optdsl.tools.trials import trials
 from tests.support.catalogue import BY_STEM, ONE_OF_EACH, ROOT, SPECS
 
-COMMANDS = ("new", "check", "verify", "explain", "bench", "build")
+COMMANDS = ("new", "check", "fmt", "verify", "explain", "bench", "build")
 MOMENTUM = """optimizer Momentum:
     option lr: float = 0.1
     option beta: float = 0.5
@@ -298,9 +298,9 @@ def test_bench_times_each_contestant(run, monkeypatch):
 
 
 def test_the_quick_commands_leave_torch_alone():
-    lines = ["new Quick", "check quick.opt", "build quick.opt", "explain quick.opt", "verify faulty.opt"]
+    lines = ["new Quick", "check quick.opt", "build quick.opt", "explain quick.opt", "fmt .", "verify faulty.opt"]
     code = f"import sys, optdsl.cli\nprint([optdsl.cli.main(x.split()) for x in {lines}], 'torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("[0, 0, 0, 0, 1] False\n")
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("[0, 0, 0, 0, 0, 1] False\n")
 
 
 @pytest.mark.parametrize(
