@@ -147,6 +147,11 @@ def _axes(elaborator: ExpressionElaborator, node: tree.Expression | None) -> tup
     )
     if len(axes) != len(known):
         advice = "write -1 for one value per row, -2 for one per column, or (-2, -1) for one per matrix"
+        match known:
+            case [Const(0.0 | 1.0 as axis)]:
+                advice = f"axes count from the end: a matrix's axis {axis:g} is axis={axis - 2:g}"
+            case [Const(2.0)]:
+                advice += "; 'norm' is Euclidean, and takes no order"
         raise error(node.span, "this argument is an axis, which must be -1 or -2", advice)
     elaborator.need_axis(axes[-1], f"axis={axes[-1]}", node.span)
     return tuple(axes)

@@ -37,9 +37,13 @@ IDLE = Place(
     "the 'idle' block", (*_FACTS, "step", "state", "is_new", "index", "matrices"), "its parameters have no gradient"
 )
 BLOCKS = (UPDATE, METHOD, IDLE)
-CHECK = Place("a requirement in a block", (), "it may read only options and modes")
+CHECK = Place("a requirement in a block", (), "it may read only options and modes; to test other values, write an 'if'")
 SHARED_FIRST_VALUE = Place("the first value of a shared state", (), "it may read only options")
-REQUIREMENT = Place("a requirement", ("param.ndim",), "it may read only options and param.ndim")
+REQUIREMENT = Place(
+    "a requirement",
+    ("param.ndim",),
+    "it may read only options and param.ndim; test the rest with an 'if' in the update",
+)
 ALIAS = Place("a condition on this declaration", (), "it may read only options")
 DEFAULT = Place("a group's default", (), "it may read only options")
 VIEW = Place("a view", _SIZES, "it may read only sizes, and options that are not floats")

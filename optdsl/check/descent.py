@@ -48,6 +48,7 @@ class DescentElaborator(Elaborator):
                 operand = self._follow(operator, operand, statement.span)
                 super()._assign(target, statement, op(ARITHMETIC[operator], param, operand))
             case _:
+                super()._assign(target, statement, value)  # The parts that it calls must still declare their states.
                 message = f"{self.taker} takes the step of a descent, but this line assigns 'param'"
                 raise error(statement.span, message, "a descent changes it only with '*=', '-=' and '+='")
         if scope[MOVE] != _ZERO and isinstance(changed := scope["param"], Var):
@@ -128,4 +129,6 @@ def refuse_shared_methods(wrapper: Layer, inner: Sequence[Layer], span: Span, lo
     for layer in inner:
         for name in (each for each in wrapper.methods if sets_weights(wrapper, each) and sets_weights(layer, each)):
             outer, other = wrapper.optimizer.name.text, layer.optimizer.name.text
-            log.error(span, f"both {outer} and {other} set the weights in {name}()", f"put {other} outside {outer}")
+            message, note = f"both {outer} and {other} set the weights in {name}()", f"{other} does so here"
+            with log.catching():
+                raise error(span, message, f"put {other} outside {outer}", (layer.methods[name].span, note))

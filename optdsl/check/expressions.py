@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from optdsl.check import values
+from optdsl.check.advice import for_name_of_the_optimizer
 from optdsl.check.builder import Branch, Builder
 from optdsl.check.context import IDLE, METHOD, VIEW, Context, Frame, Place, Scope, Unset
 from optdsl.check.parts import name_at
@@ -296,6 +297,8 @@ class ExpressionElaborator(ABC):
         self.state(node)
         value = self.frame.scope.get(name)
         if value is None:
+            if self.frame.calls and (kind := self.context.outline.kind_of(name)):
+                raise error(node.span, *for_name_of_the_optimizer(name, kind))
             advice = "assign it on an earlier line; a value that lasts from step to step is a 'state'"
             raise error(node.span, f"'{name_at(name)}' has no value yet", advice)
         if isinstance(value, Unset):
@@ -322,7 +325,7 @@ class ExpressionElaborator(ABC):
 
     def _arithmetic(self, node: tree.Binary) -> Expr:
         if node.operator == "@":
-            return Matrix("product", (self.matrix(node.left, "'@'"), self.matrix(node.right, "'@'")))
+            return Matrix("product", (self._factor(node.left), self._factor(node.right)))
         left, right = self.real(node.left), self.real(node.right)
         if node.operator == "//":
             return op("floor", op("div", left, right))
@@ -330,6 +333,14 @@ class ExpressionElaborator(ABC):
             left, right = self._shared("dividend", left, node.span), self._shared("divisor", right, node.span)
             return op("sub", left, op("mul", right, op("floor", op("div", left, right))))
         return values.fused(node.operator, left, right) or op(values.ARITHMETIC[node.operator], left, right)
+
+    def _factor(self, node: tree.Expression) -> Expr:
+        """An operand of `@`. Papers write a matrix's inverse root as a power, which here is that of each element."""
+        factor = self.matrix(node, "'@'")
+        if values.is_root_or_inverse(factor, self.builder.statements) and self.shapes.is_square(factor, node.span):
+            advice = "for the matrix's own, take 'values, vectors = eigh(x)', then (vectors * values ** p) @ vectors.T"
+            self.context.log.warn(node.span, "this is a power of each element, and not of the matrix", advice)
+        return factor
 
     def _shared(self, name: str, expr: Expr, span: Span) -> Expr:
         """Names a value that is used twice, since copies of copies would grow exponentially."""
@@ -467,7 +478,12 @@ class ExpressionElaborator(ABC):
             return
         field = self.context.fields.get(node.text) if isinstance(node, tree.Name) else None
         if field is None or value is not self.context.option_scope[field.name]:
-            raise error(node.span, "only an option can be None", "test the option itself, before any assignment")
+            name, advice = name_at(getattr(node, "text", "")), "test the option itself, before any assignment"
+            if name == "grad":
+                advice = "leave this out: the update runs only where there is a gradient"
+            elif name in self.states:
+                advice = f"a state always has a value; to tell its first update, write is_new({name})"
+            raise error(node.span, "only an option can be None", advice)
         if not field.optional:
             raise error(node.span, f"'{field.name}' is never None", "" if field.columns else "add '| None' to its type")
 

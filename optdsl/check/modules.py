@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import PurePath
 
+from optdsl.check.advice import PYTHON_MODULES
 from optdsl.check.placement import check_placement
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import Log, did_you_mean, error, limits
@@ -95,6 +96,10 @@ class _Loader:
         source = self._find(name.text, importer)
         if source is None:
             advice = "a spec imports other specs, from its own folder or the bundled ones"
+            if name.text in PYTHON_MODULES:
+                advice = "remove the line: a spec can't import Python modules, and sqrt, exp and the like are built in"
+            elif not name.text.islower() and self._find(name.text.lower(), importer):
+                advice = f"write the file's name: {name.text.lower()}"
             raise error(name.span, f"there is no {file} to import", advice)
         if (name.text, source.text) in self._loading:
             advice = "rename this file" if source.text == importer.text else "move what is shared to a third file"

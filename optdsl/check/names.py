@@ -50,15 +50,15 @@ def resolve(modules: Iterable[Module], functions: Functions, outline: Outline | 
     for module in modules:
         for function in module.definitions.values():
             if isinstance(function, tree.Function):
-                resolver = _Resolver(function, functions, resolution, log)
+                resolver = _Resolver(function, functions, resolution, log, outline)
                 resolver.function(function)
                 calls[function] = resolver.calls
     _refuse_recursion(calls, resolution, log)
     if outline:
         for each in outline.lineage:
-            _Resolver(each.optimizer, functions, resolution, log).optimizer(each, outline)
+            _Resolver(each.optimizer, functions, resolution, log, outline).optimizer(each, outline)
         for copy in (each for each in functions.copies.values() if each.body):
-            _Resolver(copy, functions, resolution, log).copy(copy)
+            _Resolver(copy, functions, resolution, log, outline).copy(copy)
     return resolution
 
 
@@ -78,7 +78,10 @@ def _needs_routine(node: tree.Expression | tree.Statement) -> bool:
 class _Resolver:
     """Resolves one function or optimizer."""
 
-    def __init__(self, owner: Owner, functions: Functions, resolution: Resolution, log: Log) -> None:
+    def __init__(
+        self, owner: Owner, functions: Functions, resolution: Resolution, log: Log, outline: Outline | None
+    ) -> None:
+        self._outline = outline
         self.calls: dict[tree.Function, list[tree.Call]] = {}
         self._owner, self._functions = owner, functions
         self._resolution = resolution
@@ -217,8 +220,7 @@ class _Resolver:
                 if name in CONSTANTS and name not in self._visible and name not in self._hidden:
                     self._resolution.constants[node] = CONSTANTS[name]
                 elif name not in self._visible:
-                    explanation = self._hidden.get(name) or advice.for_unknown_name(name, self._visible)
-                    raise error(node.span, *explanation)
+                    raise error(node.span, *self._why_unknown(name))
             case Passed():  # Its names are checked where it is written.
                 names = {each.text for each in tree.walk(node) if isinstance(each, tree.Name)}
                 names -= {self._inner.name} if self._inner else set()
@@ -250,8 +252,17 @@ class _Resolver:
             case tree.Attribute() | tree.Subscript():
                 self._resolution.facts[node] = self._fact(node)
             case tree.Call():
+                if found := advice.for_call(node, self._functions.module_of(node.callee).homes):
+                    raise error(node.span, *found)
                 self._expressions(*(value for key, value in node.arguments if not self._is_scope(node, key)))
                 self._resolution.calls[node] = self._callee(node)
+
+    def _why_unknown(self, name: str) -> advice.Explanation:
+        if name in self._hidden:
+            return self._hidden[name]
+        if isinstance(self._owner, tree.Function) and self._outline and (kind := self._outline.kind_of(name)):
+            return advice.for_name_of_the_optimizer(name, kind)
+        return advice.for_unknown_name(name, self._visible, self._inner.name if self._inner else None)
 
     def _is_inner(self, name: tree.Name) -> bool:
         return self._inner is not None and name.text == self._inner.name and name.text not in self._visible
@@ -345,7 +356,7 @@ def bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Exp
             has_keywords = True
             if keyword.text not in parameters + signature.by_name:
                 message = f"'{name}' has no argument '{keyword.text}'"
-                raise error(keyword.span, message, advice.for_unknown_keyword(keyword.text, form))
+                raise error(keyword.span, message, advice.for_unknown_keyword(name, keyword.text, form))
             if keyword.text in bound:
                 raise error(keyword.span, f"'{keyword.text}' is given twice", f"the form is {form}")
             bound[keyword.text] = argument

@@ -14,11 +14,27 @@ _TYPES = 'the types are float, int, bool, choices such as "a" | "b", and any of 
 def declare(declaration: tree.Option) -> Option:
     name = declaration.name
     if not declaration.members:
-        raise error(name.span, f"option '{name.text}' needs a type", f"write 'option {name.text}: float = ...'")
+        advice = f"write 'option {name.text}: {_type_for(name.text, declaration.default)} = ...'"
+        raise error(name.span, f"option '{name.text}' needs a type", advice)
     fields = tuple(map(_field, declaration.members))
     preset = replace(_field(tree.Member(name, declaration.presets)), optional=True) if declaration.presets else None
     option = Option(name.text, fields, declaration.is_tuple, None, doc=declaration.comment, preset=preset)
     return replace(option, default=default_of(declaration, option), pinned=declaration.is_pinned)
+
+
+def _type_for(name: str, default: tree.Expression | None) -> str:
+    """A type that such a default would fit."""
+    match default:
+        case tree.Tuple(items=items):
+            stem = name.removesuffix("s")
+            return f"({', '.join(f'{stem}{at + 1}: float' for at in range(len(items)))})"
+        case tree.Literal(value=bool()):
+            return "bool"
+        case tree.Literal(value=str(choice)):
+            return f'"{choice}" | "other"'
+        case tree.Literal(value=None):
+            return "float | None"
+    return "float"
 
 
 def declare_mode(mode: tree.Mode) -> Option:
@@ -77,6 +93,8 @@ def _field(member: tree.Member) -> Field:
         case "float" | "int" | "bool" as kind:
             return Field(name, kind, optional)
     advice = did_you_mean(kinds[0].text, ("float", "int", "bool"), _TYPES)
+    if kinds[0].text.lower() in ("tuple", "list"):
+        advice = f"name its members: 'option {name}: (a: float, b: float)'"
     raise error(kinds[0].span, f"unknown type '{kinds[0].text}'", advice)
 
 
@@ -104,6 +122,8 @@ def _setting(node: tree.Expression, field: Field) -> Setting:
             node = tree.Literal(node.span, CONSTANTS[name.text] * (1 if name is node else -1))
     if not isinstance(node, tree.Literal):
         advice = "write a number, True, False, None or a choice in quotes"
+        if isinstance(node, tree.Name) and node.text.islower() and node.text not in ("true", "false", "none"):
+            advice += f"; to follow another option, add 'default {field.name} = {node.text}'"
         raise error(node.span, f"the value of '{field.name}' must be written out", advice)
     value = node.value
     fits = {
@@ -117,4 +137,6 @@ def _setting(node: tree.Expression, field: Field) -> Setting:
     wanted = {"float": ["a number"], "int": ["a whole number"], "bool": ["True", "False"]}.get(field.kind)
     allowed = (wanted or [f'"{choice}"' for choice in field.choices]) + ["None"] * field.optional
     advice = "to allow None, add '| None' to its type" if value is None else ""
+    if field.kind == "int" and isinstance(value, float) and value.is_integer():
+        advice = f"write {int(value)}"
     raise error(node.span, f"'{field.name}' must be {listing(allowed, 'or')}", advice)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from optdsl.check import options
 from optdsl.check.layers import Layer
 from optdsl.check.modules import Module
+from optdsl.check.parts import members_of
 from optdsl.check.vocabulary import check_declarable
 from optdsl.common.settings import SETTINGS, settings_beside
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
@@ -82,6 +83,13 @@ class Outline:
     def modes(self) -> set[str]:
         return {name for name, option in self.options.items() if option.is_mode}
 
+    def kind_of(self, name: str) -> str | None:
+        """The word for what a name is declared as, if it is."""
+        is_state = name in self.states or name in self.shared
+        return (
+            "state" if is_state else "mode" if name in self.modes else "option" if name in self.option_names else None
+        )
+
     @property
     def lazy_layer(self) -> Layer | None:
         """The outermost layer that is lazy, which makes all those inside it so too."""
@@ -133,15 +141,21 @@ def _add_base(outline: Outline, base: tree.Base, module: Module, log: Log) -> No
         raise AlreadyReported
     if not isinstance(optimizer, tree.Optimizer) or home is module:
         advice = f"to start from another spec, add 'from {name.lower()} import {name}'; else leave out the base"
+        if name in ("Optimizer", "Inner"):
+            advice = "for a wrapper, write [Inner]" if name == "Inner" else "leave it out: every optimizer is one"
         raise error(base.span, f"'{name}' is not an imported optimizer", advice)
     if optimizer.inner and not base.inner:
         raise error(base.span, f"'{name}' is a wrapper", f"say what it wraps, as in {name}[AdamW]")
     if base.inner and not optimizer.inner:
-        raise error(base.span, f"'{name}' is not a wrapper", f"a wrapper is declared as 'optimizer {name}[Inner]:'")
+        advice = f"the wrapper comes first, as in {base.inner.text}[{name}], and is declared with [Inner]"
+        raise error(base.span, f"'{name}' is not a wrapper", advice)
     if base.inner:
         _add_base(outline, base.inner, module, log)
     if any(optimizer is layer.optimizer for layer in outline.layers):
-        raise error(base.span, f"'{name}' already wraps this rule", "its options and states would have one name twice")
+        advice = "apply it once, since its options and states would have one name twice"
+        raise error(
+            base.span, f"'{name}' already wraps this rule", advice, (optimizer.name.span, "it is declared here")
+        )
     _add(outline, optimizer, home, log)
 
 
@@ -170,7 +184,8 @@ def _declare(outline: Outline, layer: Layer, statement: tree.Statement) -> None:
             _declare_option(outline, layer, statement)
         case tree.Report(name=name):
             if name.text in outline.reports:
-                raise error(name.span, f"'{name.text}' is already reported", "use another name")
+                note = outline.reports[name.text].name.span, "it is also reported here"
+                raise error(name.span, f"'{name.text}' is already reported", "use another name", note)
             outline.reports[name.text] = statement
             check_declarable(name)
         case tree.Accept(what=what):
@@ -286,6 +301,9 @@ def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[st
         _declare_option(outline, outline.layers[-1], statement)
         changed.add(name.text)
         return
+    if whole := next((x for x in outline.options.values() if option is None and name.text in members_of(x)), None):
+        advice = f"set the whole tuple: {whole.name} = ({', '.join(members_of(whole))})"
+        raise error(name.span, f"'{name.text}' is a member of '{whole.name}'", advice)
     if option is None or option.is_mode:
         advice = did_you_mean(
             name.text,

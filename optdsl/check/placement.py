@@ -66,6 +66,8 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
 
 
 def check_placement(file: tree.Block, log: Log) -> None:
+    imported = {name.text for each in file if isinstance(each, tree.Import) for name in each.aliases}
+
     def check(block: tree.Block, allowed: _Kinds, place: str) -> None:
         for statement in block:
             match statement:
@@ -75,8 +77,13 @@ def check_placement(file: tree.Block, log: Log) -> None:
                     what, advice = _HOMES[type(statement)]
                     if isinstance(statement, tree.Invoke) and statement.names:
                         what = "the call of the inner rule"
+                    if isinstance(statement, tree.Function) and "self" in (x.text for x in statement.parameters):
+                        advice = "declare an 'option' for each argument, and write the step under 'update:'"
+                    elif isinstance(statement, tree.Assign) and allowed is _IN_FILE:
+                        advice = "move it into the function or the update that uses it, or declare an 'option'"
                     if allowed is _IN_DERIVED:
                         advice = "a derived optimizer can only set defaults, pin options and add requirements"
+                        advice += "; to add to a rule's update, write a wrapper" * isinstance(statement, tree.Update)
                     elif allowed is _IN_FUNCTION and advice is _DECLARED and not isinstance(statement, _OF_THE_WHOLE):
                         log.error(statement.span, f"{what} can't follow a function's code", _OPENS)
                         continue
@@ -88,7 +95,7 @@ def check_placement(file: tree.Block, log: Log) -> None:
                     check(statement.body, _IN_FUNCTION, "in a function")
                 case tree.For():
                     check(statement.body, _IN_FUNCTION, "in a function")
-                case tree.Optimizer(base=None):
+                case tree.Optimizer(base=base) if base is None or base.text not in imported:
                     check(statement.body, _IN_OPTIMIZER, "among the declarations")
                 case tree.Optimizer():
                     check(statement.body, _IN_DERIVED, "in a derived optimizer")

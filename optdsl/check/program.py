@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from optdsl.check import usage
 from optdsl.check.context import Context
+from optdsl.check.counting import warn_of_settled_conditions
 from optdsl.check.expansion import expand
 from optdsl.check.formulas import (
     aliases_of,
@@ -21,6 +22,7 @@ from optdsl.check.modules import Module, load, sources_of
 from optdsl.check.names import Resolution, resolve
 from optdsl.check.outline import Outline, outline_of
 from optdsl.check.parts import Functions
+from optdsl.check.pitfalls import warn_of_pitfalls
 from optdsl.check.variants import variants_of
 from optdsl.check.views import views_of
 from optdsl.common.interface import IDLE
@@ -84,6 +86,10 @@ def finish(made: Draft, log: Log) -> Program | None:
     usage.warn_of_unused_code(own, resolution, log)
     if outline and program:
         usage.warn_of_unused_declarations(outline, program, resolution, log)
+        usage.warn_of_outcomes(outline, program, log)
+    usage.warn_of_unused_values(own, outline, resolution, log)
+    warn_of_settled_conditions(own.body, log)
+    warn_of_pitfalls(own.body, log)
     return program
 
 

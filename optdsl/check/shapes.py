@@ -7,7 +7,7 @@ from optdsl.check.builder import Builder
 from optdsl.check.sizes import COLUMNS, EVERY_CASE, ONE, ROWS, Cases, Sizes
 from optdsl.diagnostics import SpecError, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import REDUCTIONS, Const, Expr, Level, Matrix, Op, OptionValue, Select, Sides, Var, op, walk
+from optdsl.ir import REDUCTIONS, Const, Expr, Level, Matrix, Op, OptionValue, Select, Sides, Type, Var, op, walk
 
 _NATURAL: dict[Level, Sides] = {
     Level.ELEMENT: (ROWS, COLUMNS),
@@ -15,6 +15,7 @@ _NATURAL: dict[Level, Sides] = {
     Level.COLUMN: (ONE, COLUMNS),
     Level.MATRIX: (ONE, ONE),
 }
+_TRANSPOSE = "is a '.T' missing?"
 
 
 def sides_at(level: Level) -> Sides:
@@ -86,7 +87,7 @@ class Shapes:
                     shapes = self._spelled(first, wrong), self._spelled(order, wrong)
                     what = "column" if node.number == -1 else "row"
                     message = f"'by' must be one row, with a value for each {what} of {shapes[0]}, but is {shapes[1]}"
-                    raise self._misfit(message, span, wrong)
+                    raise self._misfit(message, span, wrong, (*first, *order))
             case "eigh":
                 self._require_square("eigh", first, span, cases)
             case "solve_upper" | "solve_lower":
@@ -116,17 +117,26 @@ class Shapes:
         equal = self._sizes.equal(first[0], second[0]) & self._sizes.equal(first[1], second[1])
         return not (self.in_force if cases is None else cases) & ~equal
 
+    def is_square(self, value: Expr, span: Span) -> bool:
+        sides = self.of(value, span)
+        return sides[0] != ONE and self.are_equal(sides, sides[::-1], EVERY_CASE)
+
     def overflows(self, sides: Sides, target: Sides) -> Cases:
         """The cases in force in which it doesn't broadcast to `target`."""
+        return self.in_force & ~self._fitting(sides, target)
+
+    def _fitting(self, sides: Sides, target: Sides) -> Cases:
         fits = (self._sizes.equal(a, b) | self._sizes.equal(a, ONE) for a, b in zip(sides, target, strict=True))
-        return self.in_force & ~reduce(int.__and__, fits)
+        return reduce(int.__and__, fits)
 
     def fitted(self, value: Expr, target: Sides, what: str, span: Span) -> Expr:
         """A shaped value with the sides of `what`."""
         sides = self.of(value, span)
         if wrong := self.overflows(sides, target):
             shapes = self._spelled(sides, wrong), self._spelled(target, wrong)
-            raise self._misfit("this has the shape {}, but {what} has {}".format(*shapes, what=what), span, wrong)
+            message = "this has the shape {}, but {what} has {}".format(*shapes, what=what)
+            remedy = _TRANSPOSE * (not self.overflows(sides[::-1], target))
+            raise self._misfit(message, span, wrong, (*sides, *target), remedy)
         is_whole = value.level is Level.SHAPED and self.are_equal(sides, target, EVERY_CASE)
         return value if is_whole else Matrix("expand", (value, *target), type=value.type)
 
@@ -149,17 +159,45 @@ class Shapes:
     def _require(self, fitting: Cases, verb: str, a: Sides, b: Sides, span: Span, cases: Cases) -> None:
         if wrong := cases & ~fitting:
             message = f"this can't {verb} the shapes {self._spelled(a, wrong)} and {self._spelled(b, wrong)}"
-            raise self._misfit(message, span, wrong)
+            raise self._misfit(message, span, wrong, (*a, *b), self._remedy(verb, a, b, cases))
+
+    def _remedy(self, verb: str, a: Sides, b: Sides, cases: Cases) -> str:
+        """Another way to write the operation, if there is one in which the shapes always fit."""
+
+        def same(*pairs: tuple[Expr, Expr]) -> bool:
+            return not any(cases & ~self._sizes.equal(*pair) for pair in pairs)
+
+        if verb == "multiply":
+            if same((b[0], ONE), (a[1], b[1])) or same((a[0], ONE), (a[1], b[1]), (b[0], b[1])):
+                return "a row is no diagonal matrix: to scale the columns of x by it, write x * row"
+            return _TRANSPOSE * (same((a[0], b[0])) or same((a[1], b[1])) or same((a[0], b[1])))
+        if not (cases & ~self._fitting(a[::-1], b) and cases & ~self._fitting(b[::-1], a)):
+            return _TRANSPOSE
+        is_product = verb == "combine" and (same((a[1], b[0])) or same((b[1], a[0])))
+        return "arithmetic is elementwise, and a matrix product is '@'" * is_product
 
     def _require_square(self, name: str, sides: Sides, span: Span, cases: Cases) -> None:
         if wrong := cases & ~self._sizes.equal(*sides):
             message = f"'{name}' needs a square matrix, and this is {self._spelled(sides, wrong)}"
-            raise self._misfit(message, span, wrong)
+            raise self._misfit(message, span, wrong, sides)
 
-    def _misfit(self, message: str, span: Span, wrong: Cases) -> SpecError:
+    def _misfit(self, message: str, span: Span, wrong: Cases, sizes: tuple[Expr, ...], remedy: str = "") -> SpecError:
         rows, columns = (self._sizes.values(each)[_first(wrong)] for each in (ROWS, COLUMNS))
         kind = "tall" if rows > columns else "wide" if rows < columns else "square"
-        return error(span, message, f"the parameter is a {kind} matrix of R rows and C columns; is a '.T' missing?")
+        if count := self._too_large(sizes, wrong):
+            limited = f"min({count}, param.shape[-2], param.shape[-1])"
+            remedy = f"{count} may exceed one of them: wherever it is a size, write {limited}"
+        advice = f"the parameter is a {kind} matrix of R rows and C columns"
+        return error(span, message, f"{advice}; {remedy}" if remedy else advice)
+
+    def _too_large(self, sizes: tuple[Expr, ...], wrong: Cases) -> str | None:
+        """An option or a number among these sizes, if they would fit as long as it is within the parameter's sides."""
+        for node in (node for size in sizes for node in walk(size)):
+            is_number = isinstance(node, Const) and node.value > 1
+            is_count = is_number or (isinstance(node, OptionValue) and node.type is Type.REAL)
+            if is_count and not wrong & self._sizes.where(op("le", node, op("min", ROWS, COLUMNS))):
+                return node.name if isinstance(node, OptionValue) else f"{self._sizes.values(node)[0]:g}"
+        return None
 
     def _spelled(self, sides: Sides, wrong: Cases) -> str:
         """As it is in the first of those cases."""

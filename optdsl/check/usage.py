@@ -3,8 +3,10 @@
 from itertools import islice
 
 from optdsl.check.context import Context
+from optdsl.check.liveness import warn_of_lost_values
 from optdsl.check.modules import Module
 from optdsl.check.names import Resolution, assigned
+from optdsl.check.outcome import broken_requirements, warn_of_wrong_outcomes
 from optdsl.check.outline import Outline
 from optdsl.check.parts import Copy, name_at
 from optdsl.common.settings import SETTINGS
@@ -24,10 +26,37 @@ def warn_of_unused_code(module: Module, resolution: Resolution, log: Log) -> Non
         if isinstance(statement, tree.Import):
             for name in statement.aliases:
                 if name.text not in called:
-                    log.warn(name.span, f"'{name.text}' is imported but never used", "remove it")
+                    advice = "remove it"
+                    if (wrapper := module.optimizer) and wrapper.inner and wrapper.inner.text == name.text:
+                        advice = f"here it stands for any rule; another spec can derive from {wrapper.name.text}[...]"
+                    log.warn(name.span, f"'{name.text}' is imported but never used", advice)
         elif isinstance(statement, tree.Function):
             stored = {each.name.text for each in tree.flatten(statement.declarations) if isinstance(each, tree.State)}
             _unused_locals(statement.body, resolution.reads[statement], stored, log)
+            code = tree.walk(statement.declarations + statement.body)
+            read = {each.text for each in code if isinstance(each, tree.Name)}
+            for name in (each for each in statement.parameters if each.text not in read and each.text[0] != "_"):
+                log.warn(name.span, f"the argument '{name.text}' is never used", "use it, or remove it")
+
+
+def warn_of_unused_values(module: Module, outline: Outline | None, resolution: Resolution, log: Log) -> None:
+    for each in module.body:
+        if isinstance(each, tree.Function):
+            warn_of_lost_values(each, resolution.reads[each], (), log)
+        elif isinstance(each, tree.Optimizer) and outline:
+            reads = resolution.reads[outline.lineage[-1].optimizer] | ({"grad"} if each.inner else set())
+            warn_of_lost_values(each, reads, outline.option_names, log)
+
+
+def warn_of_outcomes(outline: Outline, program: Program, log: Log) -> None:
+    own, update = outline.lineage[-1].optimizer, outline.layers[0].update
+    for text in broken_requirements(program):
+        span = next(rule.span for rule in outline.rules if rule.text == text)
+        span = span if span.source == own.span.source else own.name.span
+        log.warn(span, f"the defaults break the requirement '{text}'", "so the constructor would refuse them")
+    changes = [name.span for name in assigned(update.body) if name.text == "param"] if update else []
+    if update and changes and len(outline.lineage) == 1 and not program.is_wrapper:
+        warn_of_wrong_outcomes(program, update.span, changes[-1], log)
 
 
 def warn_of_unused_declarations(outline: Outline, program: Program, resolution: Resolution, log: Log) -> None:

@@ -2,12 +2,27 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from optdsl.diagnostics import AlreadyReported, did_you_mean, error, listing
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Const, Expr, Field, Matrix, Op, OptionIs, OptionValue, Rows, Select, Setting, Type, op
+from optdsl.ir import (
+    Assign,
+    Const,
+    Expr,
+    Field,
+    Matrix,
+    Op,
+    OptionIs,
+    OptionValue,
+    Rows,
+    Select,
+    Setting,
+    Type,
+    Var,
+    op,
+)
 from optdsl.syntax import tree
 
 ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
@@ -96,7 +111,7 @@ def computable(value: Value, span: Span) -> Expr:
     if value.field:
         raise error(span, f"'{value.field.name}' is pinned to None", "use it only where it 'is not None'")
     if value.setting is None:
-        raise error(span, "None is not a number", "only an option can be None; test it with 'is None'")
+        raise error(span, "None is not a number", "only an option can be None; start a state from zeros(param)")
     raise error(span, "a string is not a number", "a string can only be compared with a choice option")
 
 
@@ -149,6 +164,20 @@ def fused(operator: str, left: Expr, right: Expr) -> Matrix | None:
         if isinstance(product, Matrix) and product.name == "product":
             return Matrix("add_product", (beta, base, alpha, *product.operands))
     return None
+
+
+def is_root_or_inverse(value: Expr, statements: Mapping[Var, Assign]) -> bool:
+    """Whether it is one of each element, perhaps named or scaled."""
+    while isinstance(value, Var) and value in statements:
+        value = statements[value].value
+    match _scaled(value)[1]:
+        case Op("sqrt" | "rsqrt", _):
+            return True
+        case Op("pow", (_, power)):
+            return power.level.is_scalar and not (isinstance(power, Const) and power.value >= 1)
+        case Op("div", (numerator, _)):
+            return numerator.level.is_scalar
+    return False
 
 
 def _scaled(term: Expr) -> tuple[Expr, Expr]:

@@ -63,7 +63,8 @@ def check_declarable(name: tree.Name, is_key: bool = False) -> None:
     if keyword.iskeyword(text):  # The parser can't see a keyword that is spelled in other letters.
         raise error(name.span, f"'{text}' is a Python keyword, and can't be a name", "rename it")
     if text in GIVEN:
-        raise error(name.span, f"'{text}' is given to every spec, and can't be redefined", "use another name")
+        advice = "remove this: it counts the updates by itself, from 1" if text == "step" else "use another name"
+        raise error(name.span, f"'{text}' is given to every spec, and can't be redefined", advice)
     if (setting := SETTINGS.get(text)) and setting.reserved:
         raise error(name.span, f"'{text}' is a setting that no spec can hide", f"rename it: {setting.reserved}")
     if setting and setting.is_option and not is_key:

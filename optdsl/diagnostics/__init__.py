@@ -104,14 +104,14 @@ class Log:
 
     def __init__(self) -> None:
         self._errors: dict[Span, Diagnostic] = {}
-        self._warnings: list[Diagnostic] = []
+        self._warnings: dict[Span, Diagnostic] = {}
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
-        return _in_order(self._warnings)
+        return _in_order(self._warnings.values())
 
     def warn(self, span: Span, message: str, advice: str = "", called_from: Span | None = None) -> None:
-        self._warnings.append(Diagnostic(span, message, advice, "warning", called_from))
+        self._warnings.setdefault(span, Diagnostic(span, message, advice, "warning", called_from))
 
     def error(self, span: Span, message: str, advice: str = "") -> None:
         self._add(Diagnostic(span, message, advice))

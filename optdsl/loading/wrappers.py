@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import os
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -40,15 +42,16 @@ class Wrapper:
     def _compile(self, inner: Any) -> Any:
         sources, name = _sources_of(inner, self.name), inner.rule.name
         outer, wrapped = _renamed(self.sources), _renamed(sources)
+        called, taken = (f"{name}_", f"{name} as {name}_") if name == self.name else (name, name)
         imports = (
-            f"from {Path(outer[0].path).stem} import {self.name}\nfrom {Path(wrapped[0].path).stem} import {name}\n"
+            f"from {Path(outer[0].path).stem} import {self.name}\nfrom {Path(wrapped[0].path).stem} import {taken}\n"
         )
-        text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{name}]):\n    pass\n"
+        text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{called}]):\n    pass\n"
         main = Source(f"{self.name}[{name}].opt", text)
         try:
             return class_in(compiled(main, finder_across(main, [outer, wrapped])))
         except SpecError as failure:
-            raise SpecError(map(_in_own_files, failure.diagnostics)) from None
+            raise SpecError(_in_own_files(each, main, self.sources[0]) for each in failure.diagnostics) from None
 
 
 _applied: weakref.WeakKeyDictionary[type, dict[Wrapper, Any]] = weakref.WeakKeyDictionary()
@@ -71,15 +74,27 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
     return sources_in(Path(inspect.getfile(cls)).parent)
 
 
-def _in_own_files(diagnostic: Diagnostic) -> Diagnostic:
-    """Has an error name the author's files, in place of their renamed copies."""
+def _in_own_files(diagnostic: Diagnostic, main: Source, wrapper: Source) -> Diagnostic:
+    """Has an error name the author's files: not their renamed copies, and the wrapper's header in place of `main`."""
+    from optdsl.syntax import parse, tree  # Only a faulty spec should pay for this import.
 
     def moved(span: Span) -> Span:
-        return replace(span, source=_originals.get(span.source, span.source))
+        if span.source == main:
+            return next(each.name.span for each in parse(wrapper) if isinstance(each, tree.Optimizer))
+        return replace(span, source=_original_of(span.source))
 
     call, note = diagnostic.called_from, diagnostic.note
-    note = note and (moved(note[0]), note[1])
-    return replace(diagnostic, span=moved(diagnostic.span), called_from=call and moved(call), note=note)
+    span = moved(diagnostic.span)
+    note = (moved(note[0]), note[1]) if note and moved(note[0]) != span else None
+    return replace(diagnostic, span=span, called_from=call and moved(call), note=note)
+
+
+def _original_of(source: Source) -> Source:
+    """Undoes `_renamed`, and the numbers that a program gives to its files if several have one name."""
+    source = _originals.get(source, source)
+    unnumbered = re.sub(r"(_\d+)+\.opt$", ".opt", source.path)
+    is_numbered = not os.path.exists(source.path) and os.path.exists(unnumbered)
+    return replace(source, path=unnumbered) if is_numbered else source
 
 
 def _renamed(sources: Sequence[Source]) -> list[Source]:

@@ -137,6 +137,8 @@ class TreeBuilder:
         self, span: Span, comment: str, target: tree.Expression, operator: Token, value: tree.Expression
     ) -> tree.Assign:
         target = _target(target)
+        if isinstance(value, tree.Tuple) and operator != "=":
+            raise error(value.span, f"'{operator}' takes one value", "write decimals with '.'")
         if operator != "=":
             old = tree.Name(target.span, target.text)
             value = tree.Binary(span, old, operator[:-1], value, span_of(self._source, operator))
@@ -287,6 +289,10 @@ def _several(span: Span, comment: str, targets: tree.Expression, value: tree.Exp
         return [tree.Assign(span, comment, targets, value)]
     if len(items) != len(names):
         advice = "give each name one value" + "; write decimals with '.'" * (len(items) > len(names))
+        if isinstance(value, tree.Attribute) and value.name.text == "shape":
+            advice = "take each size alone: param.shape[-2], param.shape[-1]"
+        elif isinstance(value, tree.Name):
+            advice += "; the members of a tuple option have their names already"
         raise error(value.span, f"there are {len(names)} on the left of '=', and {len(items)} on the right", advice)
     held = [tree.Name(name.span, f"new {name.text}") for name in names]
     pairs = [*zip(held, items, strict=True), *zip(names, held, strict=True)]

@@ -7,6 +7,7 @@ from lark import Token
 
 from optdsl.diagnostics import did_you_mean
 from optdsl.diagnostics.source import Source, Span
+from optdsl.syntax.habits import habit_in
 from optdsl.syntax.lines import CLOSERS, DECLARATIONS, HEADERS, Line, span_of
 
 Explanation = tuple[Span, str, str]
@@ -32,16 +33,6 @@ _SIGNS = {
     ";": "put each statement on its own line",
     "?": "write 'a if condition else b'",
     "\\": "nothing may follow a backslash that continues a line",
-}
-
-_NO_IMPORT = ("a spec can't import Python modules", "to use another spec, write 'from common import name'")
-_FIRST_WORDS = {
-    "while": ("a spec has no 'while'", "a function can repeat with 'for _ in range(count):'"),
-    "import": _NO_IMPORT,
-    "class": ("a spec has no classes", "write 'optimizer Name:'"),
-    "assert": ("a spec has no 'assert'", "write 'require' and the rule, beside the options"),
-    "raise": ("a spec has no 'raise'", "write 'require' and the rule, beside the options"),
-    "with": ("a spec has no 'with'", "the update already runs without gradients"),
 }
 
 _FORMS = {
@@ -76,9 +67,8 @@ _FORMS = {
 def explain(source: Source, line: Line, token: Token, expected: set[str]) -> Explanation:
     """`token` is the first that does not fit, and `expected` are the types of those that would."""
     first = line.tokens[0]
-    is_assigned = len(line.tokens) > 1 and line.tokens[1] == "="
-    if first in _FIRST_WORDS and not is_assigned:
-        return span_of(source, first), *_FIRST_WORDS[first]
+    if habit := habit_in(line, token):
+        return span_of(source, habit[0]), *habit[1]
     if token.type == "STRAY" and not keyword.iskeyword(token):
         return _stray_character(source, token)
     if token.type == "UNCLOSED":
