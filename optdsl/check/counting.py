@@ -68,21 +68,23 @@ class _Reader:
             self._pending.append((function.body, counts))
 
     def _block(self, block: tree.Block, counts: _Counts) -> None:
+        counts = dict(counts)
         for statement in block:
-            changed = {name.text for name in assigned((statement,))}
-            after = {name: each for name, each in counts.items() if name not in changed}
+            changed = counts.keys() & {name.text for name in assigned((statement,))}
             match statement:
                 case tree.If():
                     self._conditions(statement.test, counts, tests=(statement.test,))
                     self._block(statement.then, counts)
                     self._block(statement.otherwise, counts)
                 case tree.For():
-                    self._block(statement.body, after)
+                    self._block(statement.body, {name: counts[name] for name in counts.keys() - changed})
                 case _:
                     self._conditions(statement, counts)
             if isinstance(statement, tree.Assign) and _reads(statement.value, counts):
-                after[statement.name.text] = _range(statement.value, counts)
-            counts = after
+                counts[statement.name.text] = _range(statement.value, counts)
+            else:
+                for name in changed:
+                    del counts[name]
 
     def _conditions(self, code: object, counts: _Counts, tests: tuple[tree.Expression, ...] = ()) -> None:
         for node in tree.walk(code):

@@ -37,7 +37,7 @@ def _advice(name: str, is_replaced: bool, arguments: Collection[str], options: C
     if name in arguments:
         return "the caller doesn't see a change to an argument: return the value, and assign it there"
     if name in options:
-        return "only later lines see an option's new value, and parts don't: pass it to them, or keep it in a 'state'"
+        return "an option's new value lasts only until this block ends: keep it in a 'state'"
     lasts = "'.grad' is never changed" if name == "grad" else "only a 'state' lasts until the next step"
     return f"move it above the line that should use it; {lasts}"
 

@@ -87,7 +87,7 @@ class Shapes:
                     shapes = self._spelled(first, wrong), self._spelled(order, wrong)
                     what = "column" if node.number == -1 else "row"
                     message = f"'by' must be one row, with a value for each {what} of {shapes[0]}, but is {shapes[1]}"
-                    raise self._misfit(message, span, wrong, (*first, *order))
+                    raise self._misfit(message, span, wrong, (*first, *order), _TRANSPOSE * (order[1] == ONE))
             case "eigh":
                 self._require_square("eigh", first, span, cases)
             case "solve_upper" | "solve_lower":
@@ -135,7 +135,7 @@ class Shapes:
         if wrong := self.overflows(sides, target):
             shapes = self._spelled(sides, wrong), self._spelled(target, wrong)
             message = "this has the shape {}, but {what} has {}".format(*shapes, what=what)
-            remedy = _TRANSPOSE * (not self.overflows(sides[::-1], target))
+            remedy = _TRANSPOSE * (not wrong & ~self._fitting(sides[::-1], target))
             raise self._misfit(message, span, wrong, (*sides, *target), remedy)
         is_whole = value.level is Level.SHAPED and self.are_equal(sides, target, EVERY_CASE)
         return value if is_whole else Matrix("expand", (value, *target), type=value.type)
@@ -159,10 +159,10 @@ class Shapes:
     def _require(self, fitting: Cases, verb: str, a: Sides, b: Sides, span: Span, cases: Cases) -> None:
         if wrong := cases & ~fitting:
             message = f"this can't {verb} the shapes {self._spelled(a, wrong)} and {self._spelled(b, wrong)}"
-            raise self._misfit(message, span, wrong, (*a, *b), self._remedy(verb, a, b, cases))
+            raise self._misfit(message, span, wrong, (*a, *b), self._remedy(verb, a, b, wrong))
 
     def _remedy(self, verb: str, a: Sides, b: Sides, cases: Cases) -> str:
-        """Another way to write the operation, if there is one in which the shapes always fit."""
+        """Another way to write the operation, if there is one in which the shapes fit in all these cases."""
 
         def same(*pairs: tuple[Expr, Expr]) -> bool:
             return not any(cases & ~self._sizes.equal(*pair) for pair in pairs)

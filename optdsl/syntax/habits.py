@@ -32,7 +32,11 @@ _FIRST_WORDS = {
 
 # Each pattern is matched against the start of a line, and its groups may stand in the message and the advice.
 _LINES = [
-    (r"def .*(->|\w ?:.*\))", "a function has no types", f"leave them out, as in 'def name(a, b=1):'; {_NO_TYPE}"),
+    (
+        r"def \w+ ?\(([^()]*:|[^:]*\) ?->)",
+        "a function has no types",
+        f"leave them out, as in 'def name(a, b=1):'; {_NO_TYPE}",
+    ),
     (r"(def .*|.*[(,] ?)\*\*?[\w,]", "a spec has no '*' for arguments", "name each argument"),
     (r"state (\w+) ?:[^=]*= ?(.+)", "a state has no type", r"write 'state \1 = \2'"),
     (r"state (\w+) ?,.*=", "a line declares one state", r"write 'state \1 = ...', and the next on a line of its own"),
@@ -54,16 +58,19 @@ _LINES = [
     (r"(\w+) ?@= ?(.+)", "a spec has no '@='", r"write '\1 = \1 @ (\2)'"),
     (r"(\w+) ?:= ?(.+)", "a spec has no ':='", r"write '\1 = \2'"),
     (
-        r"(\w+) ?: ?(float|int|bool)\b(.*=.*)",
+        r"(?!else|update|idle)(\w+) ?: ?(float|int|bool)\b(.*=.*)",
         _NO_TYPE,
         r"write 'option \1: \2\3' among the declarations, or drop the type",
     ),
-    (r"(\w+) ?:[^=]+= ?(.+)", _NO_TYPE, r"write '\1 = \2'"),
+    (r"(?!else|update|idle)(\w+) ?:[^=]+= ?(.+)", _NO_TYPE, r"write '\1 = \2'"),
     (
         r"(\w+) ?= ?lambda ([\w, ]+): ?(.+)",
         "a spec has no 'lambda'",
         r"at the top level, write 'def \1(\2): return \3'",
     ),
+]
+# These may match anywhere, so they are not tried on a line that holds a string.
+_NOTATION = [
     (
         r"(?:.*?[^\w'\"])?(\w\w+|[^\WrRfb])'(?!\w)",
         "a name can't have a prime",
@@ -111,15 +118,16 @@ def habit_in(line: Line, token: Token) -> tuple[Token, Advice] | None:
         return token, found
     if first.type not in ("_OPTION", "DEF", "_OPTIMIZER") and (found := _for_index(line.tokens, token)):
         return token, found
-    if not any(each.type == "STRING" for each in line.tokens) and (found := _first_match(_LINES, text)):
-        return token, found
-    return None
+    has_string = any(each.type == "STRING" for each in line.tokens)
+    found = _first_match(_LINES if has_string else _LINES + _NOTATION, text)
+    return (token, found) if found else None
 
 
 def _spelled(tokens: list[Token]) -> str:
-    """The tokens on one line, with one space where the spec has any. A long line is cut, to keep matching quick."""
+    """The tokens on one line, up to the quote of a string that is never closed. A long line is cut short."""
     gaps = (" " * (before.end_pos != each.start_pos) for before, each in pairwise(tokens))
-    return "".join(map("".join, zip(("", *gaps), tokens, strict=False)))[:300]
+    words = (each[0] if each.type == "UNCLOSED" else each for each in tokens)
+    return "".join(map("".join, zip(("", *gaps), words, strict=False)))[:300]
 
 
 def _first_match(patterns: list[tuple[str, str, str]], text: str, is_whole: bool = False) -> Advice | None:

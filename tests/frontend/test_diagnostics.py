@@ -33,7 +33,7 @@ def test_carets_line_up_after_tabs_and_wide_letters():
     assert str(error).splitlines() == [
         "mine.opt:3:8: error: unknown name 'm̂'",
         "    3 |         速さ = m̂",
-        "      |                ^",
+        "      |                ^ assign it first, or declare it as an 'option' or a 'state'",
     ]
 
 

@@ -64,7 +64,6 @@ WARNINGS = [
     (wrapper("«¦grad = sign(grad)»", "Inner()", "«grad = sign(grad)¦»"), "move it above"),
     (rule("u = grad / (abs(grad) + eps)\nu = 2 * «grad¦u»\nparam -= lr * u"), "without reading it"),
     (rule("param -= lr * grad\n«lr *= 0.99¦»"), "keep it in a 'state'"),
-    (spec("eps *= 2\nparam -= adam(grad«¦, eps=eps»)", USUAL["eps"], "from parts import adam"), "pass it"),
     (step("f(param, grad)", "", "def f(p, g):\n  p *= 0.1\n  return g«¦ + p»"), "return the value"),
     (step("f(grad, 2)", "", "def f(x, k):\n  return x«¦ * k»"), "argument 'k' is never used"),
     (rule("«m = zeros(param)¦»\n" + AVERAGE + "param -= lr * m"), "assigned before it is read"),
@@ -265,6 +264,17 @@ def test_a_mistake_gets_advice_that_mends_it(text, words, severity):
 @pytest.mark.parametrize("text", SOUND, ids=range(len(SOUND)))
 def test_a_sound_rule_gets_no_warning(text):
     assert [str(each) for each in diagnostics_of(text)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("optimizer Mine:\n  update: param -= 2 grad\n", "does not belong here"),
+        ('optimizer Mine:\n  """The weights\' \\beta.\n  update: param -= grad\n', "never closed"),
+    ],
+)
+def test_a_slip_is_not_taken_for_a_habit(text, words):
+    assert words in diagnostics_of(text)[0].message
 
 
 def test_a_transpose_is_suggested_only_where_it_would_fit():

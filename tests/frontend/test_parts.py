@@ -127,9 +127,10 @@ WRITTEN_OUT = {
         "total = 0.5 * total + mean(grad)\nparam -= total",
     ),
     "shape of a product": (
-        "if param.ndim >= 2:\n    param -= summed(grad @ grad.T) @ grad",
+        "if param.ndim >= 2:\n    param -= summed(grad @ grad.T) @ grad\nelse:\n    param -= grad",
         "if param.ndim >= 2:\n    state total = zeros(param @ param.T)",
-        "if param.ndim >= 2:\n    total = 0.5 * total + 1 * (grad @ grad.T)\n    param -= total @ grad",
+        "if param.ndim >= 2:\n    total = 0.5 * total + 1 * (grad @ grad.T)\n    param -= total @ grad\n"
+        "else:\n    param -= grad",
     ),
     "a call for each rank": (
         "param -= summed(mean(grad, axis=-1)) if param.ndim >= 2 else summed(grad)",
@@ -177,9 +178,9 @@ WRITTEN_OUT = {
         f"old = total\n{SUM}\nparam -= total + old * total",
     ),
     "a place among the optimizer's states": (
-        "last = summed(grad)\nparam -= last",
+        "last += summed(grad)\nparam -= last",
         "state total = zeros(param)\nstate last = zeros(param)",
-        f"{SUM}\nlast = total\nparam -= last",
+        f"{SUM}\nlast += total\nparam -= last",
     ),
     "another key": (
         'param -= summed(grad, total="first") - summed(grad ** 2, total="second")',
@@ -298,8 +299,8 @@ def test_members_are_the_functions_alone(program):
 
 
 def test_the_optimizer_sees_the_members_of_a_tuple_that_it_places(program):
-    ours = program("param -= beta1 * blended(grad)", "option betas = (4, 2)", "blended")
-    assert run(ours, 0.0, [1.0])[0] == -8
+    ours = program("param -= beta1 * blended(grad)", "option betas = (0.75, 0.5)", "blended")
+    assert run(ours, 0.0, [1.0])[0] == -0.375
 
 
 def test_a_caller_binds_what_the_functions_own_calls_declare(program):
