@@ -31,7 +31,8 @@ async function start(context) {
   try {
     await promisify(execFile)(command, [...args, "--check"], { ...options, timeout: 60_000 });
   } catch (error) {
-    const cause = error.code === "ENOENT" ? `'${command}' was not found` : error.stderr?.trim() || error.message;
+    const said = error.stderr?.trim().replace(/^optdsl: error: /, "");
+    const cause = error.code === "ENOENT" ? `'${command}' was not found` : said || error.message;
     throw new Error(`${cause}. The setting ${SETTING} says which command to run.`);
   }
   const documentSelector = ["file", "untitled"].map((scheme) => ({ scheme, language: "optdsl" }));

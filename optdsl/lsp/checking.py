@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import PurePath
@@ -49,8 +49,25 @@ class Checked:
         return found
 
 
+class OutdatedError(Exception):
+    """A check has stopped, since the editor no longer has the text that it was for."""
+
+
+class _LogUntilEdited(Log):
+    """The checker calls `catching` for each statement, so that is where an outdated check stops."""
+
+    def __init__(self, files: Files) -> None:
+        super().__init__()
+        self._edited = files.edited
+
+    def catching(self, called_from: Span | None = None) -> AbstractContextManager[None]:  # type: ignore[override]
+        if self._edited.is_set():
+            raise OutdatedError
+        return super().catching(called_from)
+
+
 class Checker:
-    """Use it from one thread only."""
+    """Use it from one thread only. A check raises an OutdatedError if the files are edited before it ends."""
 
     def __init__(self) -> None:
         self._results: dict[str, Checked] = {}
@@ -66,11 +83,10 @@ class Checker:
         checked = self.check(source.path, text, files)
         sources = (each for each in (source, *checked.imports.values()) if isinstance(each, Source))
         if not checked.is_mended and any(mended(each) != each for each in sources):
-            checked.is_mended = True
             with suppress(SpecError):
-                checked.program = draft(
-                    mended(source), mending(partial(checked.find, files)), Log(), with_reads=True
-                ).program
+                find, log = mending(partial(checked.find, files)), _LogUntilEdited(files)
+                checked.program = draft(mended(source), find, log, with_reads=True).program
+            checked.is_mended = True
         return checked.program
 
     def keep_only(self, paths: Collection[str]) -> None:
@@ -78,7 +94,7 @@ class Checker:
 
 
 def _checked(path: str, text: str, files: Files) -> Checked:
-    checked, log = Checked(text), Log()
+    checked, log = Checked(text), _LogUntilEdited(files)
     try:
         made = draft(source_from_text(text, path), partial(checked.find, files), log, with_reads=True)
         checked.program = made.program
@@ -86,6 +102,8 @@ def _checked(path: str, text: str, files: Files) -> Checked:
         diagnostics = log.warnings
     except SpecError as failure:
         diagnostics = failure.diagnostics
+    except OutdatedError:
+        raise
     except Exception as crash:
         _logger.exception("The checker failed on %s", path)
         advice = "This is a fault of optdsl. The server's log has the traceback."
@@ -105,9 +123,8 @@ def _placed(diagnostic: Diagnostic, path: str, checked: Checked) -> Problem:
     """A fault in another file is shown at the call that leads to it, or else at the import."""
     span, call, note = diagnostic.span, diagnostic.called_from, diagnostic.note
     related = (*([(call, "in the call made here")] if call else []), *([note] if note else []))
-    problem = Problem(
-        span, f"{diagnostic.message}\n{diagnostic.advice}".strip(), diagnostic.severity == "error", related
-    )
+    message = f"{diagnostic.message}\n{diagnostic.advice}".strip()
+    problem = Problem(span, message, diagnostic.severity == "error", related)
     if span.source.path == path:
         return problem
     here = next((each for each, _ in related if each.source.path == path), None)
@@ -115,7 +132,7 @@ def _placed(diagnostic: Diagnostic, path: str, checked: Checked) -> Problem:
     return replace(
         problem,
         span=here or _import_of(span.source.path, path, checked) or whole_file(path),
-        message=f"{where}: {problem.message}",
+        message=f"{where}: {message}",
         related=((span, diagnostic.message), *(each for each in related if each[0] != here)),
     )
 

@@ -4,6 +4,7 @@ import os
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from threading import Event
 from urllib.parse import quote
 
 from lsprotocol import types
@@ -41,10 +42,10 @@ class Document:
 class Documents(dict[str, Document]):
     """The open buffers by URI. pygls's own lines are not used, since it also ends one at a form feed."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, edited: Event) -> None:
         folder, opened = workspace.root_path or os.getcwd(), workspace.text_documents.values()
         super().__init__({each.uri: Document(each.uri, each.version, each.source, folder) for each in opened})
-        self.files = Files({each.path: each.text for each in self.values()})
+        self.files = Files({each.path: each.text for each in self.values()}, edited)
         self._by_path = {each.path: each for each in self.values()}
         self._units = workspace.position_codec.client_num_units
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from threading import Event
 
 from optdsl.common import resources
 from optdsl.diagnostics.source import Source
@@ -10,14 +11,18 @@ from optdsl.frontend import find_on_disk, source_from_text
 
 
 class Files:
-    """The files at one moment. `buffers` has the text of each open one by its path, which need not exist on disk."""
+    """The files at one moment. `buffers` has the text of each open one by its path, which need not exist on disk.
 
-    def __init__(self, buffers: Mapping[str, str]) -> None:
+    `edited` is set once the editor has changed one of them.
+    """
+
+    def __init__(self, buffers: Mapping[str, str], edited: Event | None = None) -> None:
+        self.edited = edited or Event()
         self._buffers = {os.path.realpath(path): text for path, text in buffers.items()}
 
     def find(self, module: str, importer: Source) -> Source | None:
         """The `Finder` of imports."""
-        if beside := self._opened(str(Path(importer.path).with_name(f"{module}.opt"))):
+        if beside := self._opened(str(Path(importer.path).parent / f"{module}.opt")):
             return beside
         found = find_on_disk(module, importer)
         return found and (self._opened(found.path) or found)

@@ -134,6 +134,10 @@ class _Lookup:
         given = dict(glossary.GIVEN)
         if isinstance(scope.owner, tree.Function) and not scope.block:
             del given["grad"]
+        # An option that the code assigns may take any level there.
+        declared |= {
+            name: replace(x, kind="value") for name, x in declared.items() if name in local and x.kind == "option"
+        }
         found = {name: each for name, each in local.items() if name not in GIVEN} | declared
         return found | {name: each for name, each in given.items() if name not in found}
 
@@ -171,7 +175,7 @@ class _Lookup:
 
     def _module(self, name: str) -> Symbol | None:
         found = self._files.find(name, self._source)
-        return found and Symbol("module", f"{name}.opt", f"`{found.path}`", (Span(found, 1, 1, 1, 1),))
+        return Symbol("module", f"{name}.opt", f"`{found.path}`", (Span(found, 1, 1, 1, 1),)) if found else None
 
     def _exports(self, module: str) -> Symbols:
         found = self._find(module, self._source)

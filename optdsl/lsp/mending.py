@@ -1,6 +1,7 @@
 """Replaces the statements that don't parse, so that an error in one leaves the rest of the file readable."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 
@@ -11,7 +12,7 @@ from optdsl.syntax.unfinished import Statement, open_brackets, statements_of
 
 # No spec can define this function, so the checker gives no level to its result, or to what is computed from that.
 _UNKNOWN = "__()"
-_ROUNDS = 12
+_ROUNDS = 30
 
 
 @lru_cache(maxsize=64)
@@ -35,17 +36,26 @@ def mending(find: Finder) -> Finder:
 
 def _replaced(source: Source, faulty_lines: list[int], tries: Counter[int]) -> Source:
     lines, statements = source.text.split("\n"), statements_of(source)
-    # The parser reads on to the end after an open bracket, so the lines that it then blames may be sound.
-    faulty_lines = [each[0].span.line for each in statements if open_brackets(each)] or faulty_lines
-    for statement, following in zip(statements, [*statements[1:], ()], strict=False):
-        first, last = statement[0].span, statement[-1].span.end_line
-        if any(first.line <= line <= last for line in faulty_lines):
-            has_block = bool(following) and following[0].span.column > first.column
-            stand_ins = _stand_ins(statement, lines[first.line - 1], has_block)[tries[first.line] :]
-            text = lines[first.line - 1][: first.column - 1] + stand_ins[0] if stand_ins else ""
-            lines[first.line - 1 : last] = [text, *[""] * (last - first.line)]
-            tries[first.line] += 1
+    for at in _faulty(statements, faulty_lines):
+        first, last = statements[at][0].span, statements[at][-1].span.end_line
+        has_block = any(each[0].span.column > first.column for each in statements[at + 1 : at + 2])
+        stand_ins = _stand_ins(statements[at], lines[first.line - 1], has_block)[tries[first.line] :]
+        text = lines[first.line - 1][: first.column - 1] + stand_ins[0] if stand_ins else ""
+        lines[first.line - 1 : last] = [text, *[""] * (last - first.line)]
+        tries[first.line] += 1
     return Source(source.path, "\n".join(lines))
+
+
+def _faulty(statements: list[Statement], blamed_lines: list[int]) -> Iterator[int]:
+    """The index of each statement to replace, which is not always one that the parser blames."""
+    if unclosed := [at for at, each in enumerate(statements) if open_brackets(each)]:
+        yield from unclosed  # The parser takes all that follows for a part of the first.
+        return
+    for at, each in enumerate(statements):
+        if any(each[0].span.line <= line <= each[-1].span.end_line for line in blamed_lines):
+            above = statements[at - 1] if at else each
+            is_under_a_word = len(above) == 1 and above[0].span.column < each[0].span.column  # A header is being typed.
+            yield at - is_under_a_word
 
 
 def _stand_ins(statement: Statement, line: str, has_block: bool) -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from threading import Event
 from typing import Any, TypeVar
 
 from lsprotocol import types
@@ -11,7 +12,7 @@ from pygls.lsp.server import LanguageServer
 
 from optdsl.diagnostics import SpecError
 from optdsl.diagnostics.source import Span
-from optdsl.lsp.checking import Checker, Problem
+from optdsl.lsp.checking import Checker, OutdatedError, Problem
 from optdsl.lsp.documents import Document, Documents
 from optdsl.lsp.hover import described, levels_at
 from optdsl.lsp.lookup import completions_at, symbol_at
@@ -43,6 +44,7 @@ class Server(LanguageServer):
         self.checker = Checker()
         self.published: dict[str, tuple[int | None, list[Problem]]] = {}
         self.was_shut_down = False
+        self._edited = Event()
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._refresh: asyncio.Task[None] | None = None
         for method, handler, options in _FEATURES:
@@ -50,10 +52,15 @@ class Server(LanguageServer):
 
     @property
     def documents(self) -> Documents:
-        return Documents(self.workspace)
+        return Documents(self.workspace, self._edited)
 
     async def checking(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def stop_checks(self) -> None:
+        """Stops those that were asked for until now."""
+        self._edited.set()
+        self._edited = Event()
 
     def refresh(self, first: str = "", pause: float = _PAUSE) -> None:
         """Publishes the diagnostics that have changed. It replaces an earlier refresh that has not finished."""
@@ -102,6 +109,7 @@ def _opened(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
 
 
 def _changed(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
+    ls.stop_checks()
     ls.refresh(params.text_document.uri)
 
 
@@ -120,9 +128,11 @@ async def _hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     if not (cursor := documents.cursor(params)) or not (symbol := symbol_at(cursor, documents.files)):
         return None
     if symbol.kind in ("value", "state"):
-        levels = await ls.checking(
-            _levels, ls.checker, documents[params.text_document.uri], documents, cursor.word.span
-        )
+        try:
+            own = documents[params.text_document.uri]
+            levels = await ls.checking(_levels, ls.checker, own, documents, cursor.word.span)
+        except OutdatedError:
+            return None
     return types.Hover(_markdown(described(symbol, levels)), documents.range(cursor.word.span))
 
 

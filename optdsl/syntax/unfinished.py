@@ -9,6 +9,8 @@ from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax.lines import CLOSERS, span_of
 from optdsl.syntax.tables import lark_parser
 
+_OPENING_A_BLOCK = ("def", "optimizer", "method", "if", "elif", "for")
+
 
 class Word(NamedTuple):
     """A token. `kind` is the grammar's name for it, and `text` is normalised as a name is."""
@@ -30,7 +32,7 @@ def words_of(source: Source) -> tuple[Word, ...]:
 
 
 def statements_of(source: Source) -> list[Statement]:
-    """The logical lines. After a bracket that is never closed, one runs on only while the lines are indented more."""
+    """The logical lines. A bracket that is never closed takes in the lines that are indented more, but not a block."""
     words = [word for word in words_of(source) if word.kind != "COMMENT"]
     never_closed = {words[at].span for at in open_brackets(words)}
     statements: list[list[Word]] = []
@@ -38,8 +40,9 @@ def statements_of(source: Source) -> list[Statement]:
     is_after_break = True
     for word in words:
         if word.kind != "_NEWLINE":
-            is_indented = bool(brackets) and word.span.column > statements[-1][0].span.column
-            if is_after_break and not is_indented and never_closed.issuperset(brackets):
+            first = statements[-1][0] if brackets else word
+            runs_on = word.span.column > first.span.column and first.text not in _OPENING_A_BLOCK
+            if is_after_break and not runs_on and never_closed.issuperset(brackets):
                 statements.append([])
                 brackets.clear()
             statements[-1].append(word)

@@ -1,6 +1,7 @@
 """`optdsl lsp`: runs the language server, which an editor talks to over standard input and output."""
 
 import argparse
+import signal
 import sys
 from importlib.util import find_spec
 
@@ -19,6 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     from optdsl.lsp.server import Server
 
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that reads standard input.
     server = Server()
     server.start_io(stdout=open(sys.stdout.fileno(), "wb", closefd=False))  # noqa: SIM115  # The server closes it.
     return 0 if server.was_shut_down else 1  # As the protocol asks.

@@ -148,6 +148,11 @@ def test_hover_and_definition_count_in_utf16(editor, uri, saved):
     assert levels.endswith("- **tensor** at rank 0 or 1\n- **row** at rank 2 or more")
 
 
+def test_an_option_that_is_assigned_has_a_level(editor, uri):
+    marked = RULE.replace("size = rms", "𝛽 = rms").replace("/ size", "/ ‸𝛽")
+    assert "**row** at rank 2 or more\n\nDecay rate." in editor.hover(uri, marked).contents.value
+
+
 def test_a_function_has_the_levels_of_its_open_callers(editor, uri, tmp_path):
     mine, marked = (tmp_path / "mine.opt").as_uri(), SCALED.replace("* x", "* ‸x")
     assert "Level" not in editor.hover(mine, marked).contents.value
