@@ -18,7 +18,7 @@ from lsprotocol import types
 from pygls.lsp.client import LanguageClient
 
 from optdsl.common import resources
-from optdsl.tools.console import table
+from optdsl.common.tables import table
 
 _SPECS = ("adam", "adafactor", "muon", "galore", "prodigy_plus_schedule_free")
 _REPEATS = 5

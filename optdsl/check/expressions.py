@@ -77,7 +77,7 @@ class ExpressionElaborator(ABC):
         is_tensor = key in TENSORS and not frame.calls
         is_slot = is_tensor or any(self.is_declared(key, x) for x in (outline.states, outline.shared, outline.modes))
         calls, held = tuple(map(Call, frame.functions, frame.calls)), values.recorded(value)
-        if key != "_":
+        if key != "_" and " " not in name_at(key):  # The compiler's own names have a space.
             self.builder.record(
                 Binding(name_at(key), kind, held, span, value_span or span, self.rule_name, calls, is_slot)
             )
@@ -232,7 +232,7 @@ class ExpressionElaborator(ABC):
 
     def _as_named(self, node: Passed, value: _Value) -> _Value:
         if node.name:
-            self.record("assignment", node.name, value, node.span, node.value.span)
+            self.record("condition", node.name, value, node.span, node.value.span)
         return value
 
     def need_matrices(self, what: str, span: Span) -> None:

@@ -254,8 +254,7 @@ class Elaborator(ExpressionElaborator):
             under = state.guard if state else ()
             self.frame.scope[name] = merged = self._selected(name, selection, branch.span, under)
             written = self._name_of_result(results.index(name), len(results)) if name in results else name
-            is_hidden = " " in name_at(written)  # No author can spell such a key.
-            if isinstance(merged, Expr) and not branch.condition.level.is_scalar and not is_hidden:
+            if isinstance(merged, Expr) and not branch.condition.level.is_scalar:
                 self.record("merged", written, merged, branch.span)
 
     def _or_gap(self, value: Value | Unset, other: Value | Unset) -> Value | Unset:

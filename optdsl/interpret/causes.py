@@ -97,7 +97,7 @@ class CauseFinder(Machine):
             value, cause = self._operand(operand, expr.level), self._passed_on(operand, expr)
             found = np.where(np.isnan(value), cause, 0), cause, np.isinf(value)
             if not isinstance(expr, ir.Op | ir.Broadcast):  # Any element of an operand may reach any of the result.
-                found = tuple(np.max(each, initial=0) for each in found)  # type: ignore[assignment]
+                found = tuple(np.max(each, initial=0) for each in found)
             of_nan, of_infinity = np.where(of_nan, of_nan, found[0]), np.where(of_infinity, of_infinity, found[1])
             infinity_given = infinity_given | (found[2] != 0)
         # A NaN always spreads, and an infinity beside it may have been harmless.

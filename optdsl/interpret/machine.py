@@ -61,7 +61,8 @@ def _shape_at(level: ir.Level, seen: Seen) -> Shape:
 class Machine:
     """Where a condition is one number, it skips the side not taken, which may have no meaning.
 
-    Slots have the parameter's own shape, and values that of its views.
+    Slots have the parameter's own shape, and values that of its views. With `in_pairs`, both have the own shape
+    and a last axis for the parts of complex numbers, which only elementwise work can take.
     """
 
     def __init__(
@@ -72,10 +73,12 @@ class Machine:
         states: Sequence[ir.State],
         shape: Shape | Seen,
         manner: Manner | None = None,
+        in_pairs: bool = False,
     ) -> None:
-        self._seen = shape if isinstance(shape, Seen) else Seen((shape,))
+        self._sized = shape if isinstance(shape, Seen) else Seen((shape,))
+        self._seen = Seen(((*self._sized.shapes[0], 2),)) if in_pairs else self._sized
         self._settings = settings
-        self._givens = {"ndim": len(self._seen.shape), **givens}
+        self._givens = {"ndim": len(self._sized.shape), **givens}
         self._slots = slots
         self._states = {state.name: state for state in states}
         self._shape = self._seen.shape
@@ -214,7 +217,7 @@ class Machine:
                 setting = self._settings[expr.name]
                 return setting is None if expr.value is None else setting == expr.value
             case ir.Given() if expr.is_size:
-                shape = self._seen.shapes[0 if expr.is_before_views else -1]
+                shape = self._sized.shapes[0 if expr.is_before_views else -1]
                 return size_of(shape, expr.name if expr.axis is None else expr.axis)
             case ir.Given():
                 return float(self._givens[expr.name])

@@ -23,6 +23,7 @@ class Parameter:
     """`state` is empty before the first update. `stream` seeds `randn`.
 
     For a sparse gradient, `grad` is its dense form, and `named` is true for each element that it holds, even as a zero.
+    If it `is_complex`, its arrays have a last axis for the two parts, which the spec doesn't see.
     """
 
     value: Array
@@ -32,6 +33,7 @@ class Parameter:
     stream: int = 0
     named: Array | None = None
     prefers_bfloat16: bool = False
+    is_complex: bool = False
 
     @property
     def has_grad(self) -> bool:
@@ -60,11 +62,13 @@ def run(
     manner: Manner | None = None,
     watch: Watch | None = None,
     only: Parameter | None = None,
-) -> bool:
+    scale: float | None = None,
+) -> None:
     """Takes a step, or calls a method, and puts the results in `groups`. No array is written in place.
 
-    It returns False if clipping skips the step. With `only`, just that parameter is watched and is sure to get its
-    results. The others' arrays are then read only if a total or the clipping needs them, and one parameter at a time.
+    With `only`, just that parameter is watched and is sure to get its results. The others' arrays are then read only
+    if a total or the clipping needs them, one parameter at a time. `scale` gives the result of the clipping: the factor
+    for the update's gradients, or NaN to skip it.
     """
     methods, params = {each.method: each for each in program.methods}, [p for group in groups for p in group.params]
     block, with_grads = methods[method] if method else program, {each for each in params if each.has_grad}
@@ -78,20 +82,25 @@ def run(
             run(program, groups, name, manner=manner, watch=watch and partial(_if_same, watch, only))
         else:
             run(program, groups, name, manner=manner, watch=watch, only=only)
-    call = _Call(block, groups, with_grads if ir.reads_grad(block) else set(params), manner, watch, only)
-    if not method and (limit := _setting(program, groups[0], "max_grad_norm")):
-        if not np.isfinite(norm := np.sqrt(sum(np.square(each.grad).sum() for each in params if each.has_grad))):
-            return False
-        call = replace(call, scale=min(1, limit / (norm + 1e-6)))
+    if scale is None and not method and (limit := _setting(program, groups[0], "max_grad_norm")):
+        grads = (each.grad for each in params)
+        scale = clipping_factor(np.sqrt(sum(np.square(grad).sum() for grad in grads if grad is not None)), limit)
+    if np.isnan(scale := 1.0 if scale is None else scale):
+        return
+    call = _Call(block, groups, with_grads if ir.reads_grad(block) else set(params), manner, watch, only, scale)
     call.run()
     if method:
         for group in groups:
             for param in filter(call.is_wanted, group.params):
                 _drop_state_of_other_modes(program, group, param)
     elif IDLE in methods and 0 < len(with_grads) < len(params):
-        idle = {each for each in params if not each.has_grad and each.state}
+        idle = {each for each in params if not each.has_grad and call.is_wanted(each) and each.state}
         replace(call, block=methods[IDLE], chosen=idle).run()
-    return True
+
+
+def clipping_factor(norm: float, limit: float) -> float:
+    """What `max_grad_norm` multiplies gradients of this norm by. It is NaN if the step is to be skipped."""
+    return min(1.0, limit / (norm + 1e-6)) if np.isfinite(norm) else np.nan
 
 
 def first_fault(
@@ -174,15 +183,15 @@ class _Call:
         self, group: Group, param: Parameter, totals: Mapping[str, float], is_watched: bool
     ) -> tuple[ir.Variant, Machine]:
         block, settings, value = self.block, settings_of(self.block, group.options), param.value
-        variant = block.variant_for(len((seen := seen_as(block, settings, value.shape)).shape))
-        if variant is None:
-            raise ValueError(f"{block.name} does not take a parameter of rank {value.ndim}")
-        grad = param.grad
+        seen = seen_as(block, settings, value.shape[: value.ndim - param.is_complex])
+        if (variant := block.variant_for(len(seen.shape))) is None:
+            raise ValueError(f"{block.name} does not take a parameter of rank {len(seen.shapes[0])}")
+        grad, state = param.grad, param.state
         factor = -self.scale if _setting(block, group, "maximize") else self.scale
-        slots = {**param.state, "param": value, "grad": np.zeros(value.shape) if grad is None else grad * factor}
+        slots = {**state, "param": value, "grad": np.zeros(value.shape) if grad is None else grad * factor}
         slots |= {} if (named := _named(param, variant)) is None else {NAMED: named}
-        givens = _givens(param) | {"stream": stream_after(param.stream, _calls(block, group))}
-        arguments = {**settings, **totals}, givens, slots, variant.states, seen, self.manner
+        givens = _givens(param, state) | {"stream": stream_after(param.stream, _calls(block, group))}
+        arguments = {**settings, **totals}, givens, slots, variant.states, seen, self.manner, param.is_complex
         if not is_watched:
             return variant, Machine(*arguments)
         firsts = {each.name: Machine(settings, {}, {}, (), ()).result(each.first) for each in block.shared}
@@ -209,8 +218,8 @@ def _named(param: Parameter, variant: ir.Variant) -> Array | None:
     return np.broadcast_to(in_rows, param.named.shape)
 
 
-def _givens(param: Parameter) -> dict[str, float]:
-    step = int(param.state.get("step", 0)) + 1
+def _givens(param: Parameter, state: Mapping[str, Any]) -> dict[str, float]:
+    step = int(state.get("step", 0)) + 1
     return {"step": step, "machine_eps": param.machine_eps, "prefers_bfloat16": param.prefers_bfloat16}
 
 
@@ -258,10 +267,11 @@ def _store_shared(
 
 
 def _drop_state_of_other_modes(program: ir.Program, group: Group, param: Parameter) -> None:
-    seen = seen_as(program, settings := settings_of(program, group.options), param.value.shape)
+    shape = param.value.shape[: -1 if param.is_complex else None]
+    seen = seen_as(program, settings := settings_of(program, group.options), shape)
     variant = program.variant_for(len(seen.shape))
     for state in (each for each in variant.states if each.follows_mode) if variant else ():
-        machine = Machine(settings, _givens(param), {}, (), seen)
+        machine = Machine(settings, _givens(param, param.state), {}, (), seen)
         machine.run(ir.needed(variant.body if variant else (), (test.var for test in state.guard)))
         if not machine.holds(state.guard):
             param.state = {name: value for name, value in param.state.items() if name != state.name}

@@ -73,7 +73,7 @@ class Watcher(CauseFinder):
         self._found: list[tuple[tuple[int, ...], Observation]] = []  # Each with its place in the order of events.
         self._bindings: dict[tuple[ir.Var, ...], list[tuple[int, ir.Binding]]] = defaultdict(list)
         self._starts: dict[ir.Var, int] = {}  # Where each loop's bindings begin.
-        for at, binding in enumerate(variant.bindings_at(len(self._shape))):
+        for at, binding in enumerate(variant.bindings_at(len(self._sized.shape))):
             self._bindings[binding.loops].append((at, binding))
             self._starts = dict.fromkeys(binding.loops, at) | self._starts
 

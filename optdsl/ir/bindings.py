@@ -11,12 +11,13 @@ from optdsl.ir.expressions import Expr, Var
 from optdsl.ir.levels import Level
 
 # input       `param`, `grad` or a state, as the block finds it
-# assignment  also an unpacked result, a loop's counter, and a use of a condition that a declaration has named
+# assignment  also an unpacked result, and a loop's counter
+# condition   each use of one that a declaration has named
 # argument    of a function
 # result      of a function, under a name such as `f()`, or `f()[1]` for one of several
 # merged      a name's value after an `if` whose condition varies within the parameter
 # read        a use of a name, which is recorded only for an editor
-Kind = Literal["input", "assignment", "argument", "result", "merged", "read"]
+Kind = Literal["input", "assignment", "condition", "argument", "result", "merged", "read"]
 
 
 class Call(NamedTuple):

@@ -64,6 +64,16 @@ def program_of(cls: type) -> Program:
     return program_from(_sources_of(cls, "program_of"))
 
 
+def as_written(span: Span) -> Span:
+    """A place in the author's own file, given one in a wrapper's renamed copy or in a generated folder's copy."""
+    from optdsl.compiler.header import without_header
+
+    source = _original_of(span.source)
+    text = without_header(source.text)
+    shift = source.text.count("\n") - text.count("\n")
+    return replace(span, source=replace(source, text=text), line=span.line - shift, end_line=span.end_line - shift)
+
+
 def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
     own = vars(cls) if isinstance(cls, type) else {}
     if "_sources" in own:

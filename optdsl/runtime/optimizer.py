@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
 from optdsl.runtime.state import reports, shared, weights
 from optdsl.runtime.steps.methods import has_work
+
+if TYPE_CHECKING:
+    from optdsl.tracing import Trace
 
 
 class GeneratedOptimizer(Checkpointing):
@@ -160,6 +163,15 @@ class GeneratedOptimizer(Checkpointing):
         """
         inputs = _expected_inputs(self)
         return summarize(inputs, self._optdsl.members(inputs))
+
+    def trace(self, param: Tensor) -> "Trace":
+        """Maps each name in the spec to its value in the next step of this parameter. It changes nothing.
+
+        Printed, it is a table in which the first value that is not finite is marked.
+        """
+        from optdsl import tracing  # It needs the compiler, which a step never imports.
+
+        return untraced(tracing.trace)(self, param)  # type: ignore[no-any-return]
 
     def float32_weights(self) -> dict[Tensor, Tensor]:
         """A copy of each parameter's full value, which under `exact_weights` has more bits than the parameter."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from optdsl.common.tables import table
 from optdsl.tools import console, inputs
 from optdsl.tools.console import CommandError, counted
 from optdsl.tools.costs import SIZES
@@ -74,4 +75,4 @@ def _step(optimizer: Any, probe: Sequence[str]) -> None:
 
 def _table(times: Mapping[str, float], baseline: str) -> list[str]:
     rows = [(name, f"{1e3 * seconds:,.3f}", f"{times[baseline] / seconds:.2f}x") for name, seconds in times.items()]
-    return console.table([("", "ms per step", "speed"), *rows], "<>>")
+    return table([("", "ms per step", "speed"), *rows], "<>>")

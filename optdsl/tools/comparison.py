@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from optdsl.interpret import Array
-from optdsl.tools.oracle import Oracle, as_array, error_allowed, params_of
+from optdsl.tools.oracle import Oracle, error_allowed, params_of
 from optdsl.tools.trials import calls_of
+from optdsl.tracing.arrays import as_array
 
 
 def first_difference(

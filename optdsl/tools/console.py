@@ -1,7 +1,6 @@
 """How the commands talk: results on standard output, and errors and progress on standard error."""
 
 import sys
-from collections.abc import Sequence
 from typing import TextIO
 
 from rich.console import Console
@@ -47,13 +46,6 @@ def progress(message: str) -> Live:
     """Shows what is being waited for, on a terminal only, and erases it afterwards."""
     text = Text(f"{message} ...", no_wrap=True)
     return Live(text, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
-
-
-def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
-    """Lines in columns. `align` has a `<` or a `>` for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (zip(row, align, widths, strict=True) for row in rows)
-    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,20 +1,26 @@
 """`optdsl explain`: shows what the compiler makes of a spec, and what that costs."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import PurePath
 
 from optdsl import interpret
+from optdsl.backends.unit import Unit
 from optdsl.common.interface import IDLE
+from optdsl.common.tables import table
 from optdsl.compiler import units_of
 from optdsl.diagnostics import listing
-from optdsl.ir import Const, Expr, Level, Program, Scope, Select, State, Var, Variant
+from optdsl.ir import Binding, Const, Expr, Level, Program, Reduce, Scope, Select, State, Var, Variant
 from optdsl.ir.printer import format_expr
 from optdsl.ir.sharing import scope_of
+from optdsl.loading.wrappers import as_written
 from optdsl.passes.family import family_of
 from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.schedule.printer import format_schedule
 from optdsl.tools import inputs
-from optdsl.tools.console import counted, paint, table
+from optdsl.tools.console import counted, paint
 from optdsl.tools.costs import SIZES, Costs
 from optdsl.tools.reading import read_optimizer
 from optdsl.tools.trials import Options, spelled
@@ -63,13 +69,13 @@ def _ranks(variant: Variant) -> str:
 
 def _stages(costs: Sequence[Costs]) -> Iterator[str]:
     """Those of each measure, and then of the rest."""
-    sweeps = [sweep for each in costs for sweep in each.sweeps]
-    total = sum(sweep.bytes_per_element for sweep in sweeps)
+    sweeps = [(each.unit, sweep) for each in costs for sweep in each.sweeps]
+    total = sum(sweep.bytes_per_element for _, sweep in sweeps)
     yield f"{counted(len(sweeps), 'stage')}: the kernels move {total:g} bytes per element"
     rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
-    for number, sweep in enumerate(sweeps, 1):
-        reductions = [f"{reduction.var.name} per {sweep.unit_of(reduction)}" for reduction in sweep.reductions]
-        lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, reductions))
+    for number, (unit, sweep) in enumerate(sweeps, 1):
+        reductions = dict.fromkeys(f"{_reduced(each.var, unit)} per {sweep.unit_of(each)}" for each in sweep.reductions)
+        lists = (", ".join(x) or "-" for x in (_slots(sweep.reads, unit), _slots(sweep.writes, unit), reductions))
         rows.append((str(number), f"{sweep.bytes_per_element:g}", *lists))
     yield from table(rows, ">><<<")
     if any(each.has_matrix_stage for each in costs):
@@ -78,11 +84,28 @@ def _stages(costs: Sequence[Costs]) -> Iterator[str]:
         yield "Where the kernels can't follow the views, a matrix stage does the work on rows and columns."
 
 
+def _slots(slots: Sequence[str], unit: Unit) -> list[str]:
+    """The author's names, and a count of the tensors that pass to or from a matrix stage."""
+    own = [each for each in slots if each in ("param", "grad", *(state.name for state in unit.checked.states))]
+    return [*own, counted(len(slots) - len(own), "buffer")] if len(own) < len(slots) else own
+
+
+def _reduced(var: Var, unit: Unit) -> str:
+    """The name that the author gave a reduction, or else its line."""
+    lowered = (each for part in unit.parts for each in part.variant.body)
+    span = next((each.span for each in lowered if each.var == var), None)
+    if span is None:
+        return "a value"
+    written = {each.var for each in unit.checked.body if each.span == span and isinstance(each.value, Reduce)}
+    names = (each.name for each in _bindings(unit.checked) if each.kind == "assignment" and each.value in written)
+    return next(names, f"{PurePath(as_written(span).source.path).name}:{as_written(span).line}")
+
+
 def _state(costs: Costs) -> Iterator[str]:
     total = sum(costs.size_of(state.name) for state in costs.states if state.level is Level.ELEMENT)
     yield f"State: {total + costs.remainder_size:g} bytes per element"
     rows = [(state.name, f"{costs.size_of(state.name):g} bytes per {_unit_of(state)}") for state in costs.states]
-    rows += [("param:remainder", "2 bytes per element")] * bool(costs.remainder_size)
+    rows += [("(the low bits of param)", "2 bytes per element")] * bool(costs.remainder_size)
     shared = [(state.name, f"8 bytes per {state.scope}") for state in costs.program.shared]
     yield from table([*rows, ("step", "8 bytes per tensor"), *shared], "<<")
 
@@ -116,10 +139,15 @@ def _size(size: Expr) -> str:
 def _levels(variant: Variant) -> Iterator[str]:
     yield "Values, by level"
     names: dict[str, dict[str, None]] = {str(level): {} for level in (Scope.OPTIMIZER, *Level)}
-    scopes: dict[Var, Scope] = {}
+    scopes: dict[Var, Scope] = defaultdict(lambda: Scope.PARAMETER)
     for statement in variant.body:
-        var = statement.var
-        scope = scopes[var] = scope_of(statement.value, scopes)
-        is_shared = var.level is Level.TENSOR and scope is not Scope.PARAMETER
-        names[str(scope if is_shared else var.level)][var.name] = None
+        scopes[statement.var] = scope_of(statement.value, scopes)
+    for each in (x for x in _bindings(variant) if x.kind != "result"):
+        scope = scope_of(each.value, scopes) if isinstance(each.value, Expr) else Scope.PARAMETER
+        is_shared = each.level is Level.TENSOR and scope is not Scope.PARAMETER
+        names[str(scope if is_shared else each.level)][each.name] = None
     yield from table([(level, ", ".join(each)) for level, each in names.items() if each], "<<")
+
+
+def _bindings(variant: Variant) -> Iterator[Binding]:
+    return chain.from_iterable(variant.bindings.values())

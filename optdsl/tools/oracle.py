@@ -13,11 +13,9 @@ from torch.nn import Parameter
 from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
-from optdsl.runtime.backends.torch.matrices import prefers_bfloat16
-from optdsl.runtime.model import memory
-from optdsl.runtime.model.rounding import stream_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.tools.choices import Choices
+from optdsl.tracing.arrays import as_array, facts_of, named_by, on_host
 
 # The error that arithmetic in each dtype is allowed, as a share of a tensor's largest value.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5}
@@ -69,23 +67,6 @@ def _sparse_like(param: Tensor, seed: int) -> Tensor:
 
 def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def as_array(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    value = value.detach().cpu().resolve_conj().resolve_neg()
-    value = value if value.layout == torch.strided else memory.coalesced(value).to_dense()
-    return (torch.view_as_real(value) if value.is_complex() else value).double().numpy().copy()
-
-
-def _named_by(grad: Tensor | None) -> Array | None:
-    """Which elements a sparse gradient holds, in the shape that `as_array` gives it."""
-    if grad is None or grad.layout == torch.strided:
-        return None
-    marked = grad.detach().to_sparse().clone()
-    marked._values().fill_(1 + 1j if grad.is_complex() else 1)
-    return np.asarray(as_array(marked) != 0)
 
 
 def scale_of(expected: Array) -> float:
@@ -172,24 +153,16 @@ class Oracle:
     def _groups(self) -> list[interpret.Group]:
         groups, positions = [], count()
         for number, group in enumerate(self.optimizer.param_groups):
-            options = {key: _on_host(value) for key, value in group.items() if key != "params"}
+            options = {key: on_host(value) for key, value in group.items() if key != "params"}
             options = {**(options if self._options is None else self._options), **self.shared.get(number, {})}
             members = [self._parameter(param, next(positions), options) for param in group["params"]]
             groups.append(interpret.Group(members, options))
         return groups
 
     def _parameter(self, param: Tensor, position: int, options: Mapping[str, Any]) -> interpret.Parameter:
-        return interpret.Parameter(
-            self.values[param],
-            as_array(param.grad),
-            self.states.get(param, {}),
-            machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
-            stream=stream_of(
-                0 if "rounding_seed" in self.program.own_keys else options.get("rounding_seed", 0), position
-            ),
-            named=_named_by(param.grad),
-            prefers_bfloat16=prefers_bfloat16(param.device),
-        )
+        seed = 0 if "rounding_seed" in self.program.own_keys else options.get("rounding_seed", 0)
+        arrays = self.values[param], as_array(param.grad), self.states.get(param, {})
+        return interpret.Parameter(*arrays, named=named_by(param.grad), **facts_of(param, seed, position))
 
     def _allow_for_move(self, param: Tensor, result: interpret.Parameter) -> None:
         old, new = self.values[param], result.value
@@ -210,9 +183,3 @@ def _lowers_precision(program: Program) -> bool:
     bodies = (variant.body for block in (program, *program.methods) for variant in block.variants)
     nodes = (node for body in bodies for statement in with_loops(body) for node in walk(statement.value))
     return any(isinstance(node, Matrix) and node.name in PRECISIONS for node in nodes)
-
-
-def _on_host(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(map(_on_host, value))
-    return value.item() if isinstance(value, Tensor) else value

@@ -93,6 +93,18 @@ def test_a_pickle(run, backend):
     assert_continues(run, optimizer, backend)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("run", runs.RUNS[::3], ids=str)
+def test_a_pickle_can_be_traced(run):
+    optimizer = pickle.loads(run.file("pickle").read_bytes())
+    for group in optimizer.param_groups:
+        group["backend"] = "single"
+    param, traces = runs.params_of(optimizer)[0], []
+    optimizer.register_step_pre_hook(lambda *_: traces.append(optimizer.trace(param)))
+    runs.train(run, optimizer, runs.AFTER[:1])
+    torch.testing.assert_close(traces[0]["param"].to(param.dtype), param.detach(), rtol=0.02, atol=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @each_run([run for run in runs.RUNS if run.is_distributed])
 def test_a_distributed_checkpoint(run, backend):

@@ -53,6 +53,7 @@ class Combined(BaseOptimizer):
         self._optdsl_parts, self._optdsl_methods = members, parts.methods_of(members)
         if "eval" in self._optdsl_methods:  # A spec may have a method of this name already.
             self._optdsl_methods.setdefault("eval_weights", _eval_weights)
+        self._optdsl_methods.setdefault("trace", GeneratedOptimizer.trace)
         self._optdsl_lock, self._optdsl_clipping = members[0]._optdsl_lock, members[0]._optdsl_clipping
         rules, check = [each._optdsl.rule for each in members], partial(parts.check_shapes, members)
         self._optdsl_plans, self._optdsl_gradients = JoinedPlans(rules, check, self._optdsl_clipping), Gradients()

@@ -102,6 +102,11 @@ class Adapters:
         library = self._find_library(optimizer)
         return library is not None and library.holds_gradients(optimizer)
 
+    def has_partition(self, optimizer: Any) -> bool:
+        """Whether a library has left the rest of the model with other ranks' optimizers."""
+        library = self._find_library(optimizer)
+        return library is not None and library.partition is not None
+
     def _find_library(self, optimizer: Any) -> Adapter | None:
         if not self._is_settled and _has_ranks():
             trainers.consolidate_in_transformers()
