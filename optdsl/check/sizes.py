@@ -101,6 +101,7 @@ class Sizes:
         self._fields, self._numbers = fields, numbers
         self._values: dict[Expr, list[Any]] = {}
         self._cases: dict[Expr, Cases] = {}
+        self._equal: dict[tuple[Expr, Expr], Cases] = {}
 
     def where(self, test: Expr) -> Cases:
         if test not in self._cases:
@@ -108,7 +109,9 @@ class Sizes:
         return self._cases[test]
 
     def equal(self, first: Expr, second: Expr) -> Cases:
-        return EVERY_CASE if first == second else self.where(op("eq", first, second))
+        if (cases := self._equal.get((first, second))) is None:
+            cases = self._equal[first, second] = EVERY_CASE if first == second else self.where(op("eq", first, second))
+        return cases
 
     def simplest(self, size: Expr) -> Expr:
         plain = (ROWS, COLUMNS, ONE, op("min", ROWS, COLUMNS), op("max", ROWS, COLUMNS), *children(size)[-2:])

@@ -75,13 +75,18 @@ def _elaborated(context: Context, rank: int, method: str | None) -> tuple[_RankE
     reached: Reached = {}
     depends_on_rank = False
     if method and any(tree.contains(layer.optimizer.body, Called) for layer in context.outline.layers):
-        update, _ = _elaborated(context, rank, None)
-        reached, depends_on_rank = update.reached, update.depends_on_rank
+        if rank not in context.found_by_update:
+            _elaborated(context, rank, None)
+        found, depends_on_rank = context.found_by_update[rank]
+        reached = dict(found)
     while True:
         with context.log.retracted_on(NewCall):
             elaborator = _RankElaborator(context, rank, method, reached)
             elaborator.depends_on_rank = depends_on_rank
-            return elaborator, elaborator.run()
+            code = elaborator.run()
+            if method is None:
+                context.found_by_update[rank] = elaborator.reached, elaborator.depends_on_rank
+            return elaborator, code
 
 
 def _can_be_seen(context: Context, rules: Sequence[Rule], rank: int) -> bool:
