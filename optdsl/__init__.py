@@ -4,11 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optdsl import checkpoint as checkpoint
-    from optdsl import frameworks as frameworks
-    from optdsl import interpret as interpret
-    from optdsl import optim as optim
-    from optdsl import wrappers as wrappers
     from optdsl.creation import create
     from optdsl.diagnostics import SpecError
     from optdsl.groups import muon_groups

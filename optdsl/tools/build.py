@@ -12,7 +12,6 @@ from optdsl.common import output
 from optdsl.common.output import Changes, OutputError
 from optdsl.compiler import generate
 from optdsl.diagnostics import SpecError
-from optdsl.diagnostics.source import Source
 from optdsl.ir import Program
 from optdsl.tools import console, inputs, naming, project
 from optdsl.tools.reading import read_spec
@@ -41,21 +40,16 @@ def run(arguments: argparse.Namespace) -> int:
     out = arguments.out or project.default_output()
     packages: dict[Path, Changes] = {}
     programs: dict[Path, Program] = {}
-    sources: dict[Path, Source] = {}
     failed = False
-    for spec in arguments.specs:
+    for spec in dict.fromkeys(arguments.specs):
         try:
-            source = naming.source_named(spec)
-            if not _is_new(folder := out / Path(source.path).stem, source, sources):
-                continue
-            program = read_spec(source).program
+            program = read_spec(spec).program
         except SpecError as error:
             console.diagnose(error)
             failed = True
             continue
-        if program is not None:
-            programs[folder] = program
-            packages[folder] = output.compare(folder, generate(program, _label(spec, source)))
+        if program is not None and _is_new(folder := out / _path_of(program).stem, program, programs):
+            packages[folder] = output.compare(folder, generate(program, _label(spec, program)))
     if failed:
         return 1
     if arguments.check:
@@ -84,18 +78,23 @@ def _plan_kernels(programs: dict[Path, Program], chosen: dict[str, Any]) -> Call
     return partial(kernels.build, compiler, recipes)
 
 
-def _is_new(folder: Path, source: Source, earlier: dict[Path, Source]) -> bool:
-    """Gives a spec its folder, and tells whether it had none yet."""
+def _path_of(program: Program) -> Path:
+    return Path(program.sources[0].path)
+
+
+def _is_new(folder: Path, program: Program, programs: dict[Path, Program]) -> bool:
+    """Enters a program under its folder, and tells whether it is the first there."""
+    first = programs.setdefault(folder, program)
+    path, earlier = _path_of(program), _path_of(first)
     if "." in folder.name:
-        raise OutputError(f"{source.path}: a package can't have a dot in its name, so rename the file")
-    first = earlier.setdefault(folder, source)
-    if Path(first.path).resolve() != Path(source.path).resolve() or first.text != source.text:
-        raise OutputError(f"{first.path} and {source.path} would both be built into '{folder.name}'")
-    return first is source
+        raise OutputError(f"{path}: a package can't have a dot in its name, so rename the file")
+    if earlier.resolve() != path.resolve() or first.sources[0].text != program.sources[0].text:
+        raise OutputError(f"{earlier} and {path} would both be built into '{folder.name}'")
+    return first is program
 
 
-def _label(spec: Path, source: Source) -> str:
+def _label(spec: Path, program: Program) -> str:
     """What generated files call their spec. A bundled one keeps its name, which is the same on every machine."""
-    if naming.is_name(spec) and (Path(source.path).is_absolute() or "[" in spec.name):
+    if naming.has_brackets(spec) or (naming.is_name(spec) and _path_of(program).is_absolute()):
         return spec.name
-    return project.spec_label(Path(source.path))
+    return project.spec_label(_path_of(program))

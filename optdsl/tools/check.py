@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = Counter[str]()
     for spec in arguments.specs:
         try:
-            diagnostics = read_spec(naming.source_named(spec)).warnings
+            diagnostics = read_spec(spec).warnings
         except SpecError as failure:
             console.diagnose(failure)
             diagnostics = failure.diagnostics

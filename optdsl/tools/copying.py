@@ -55,7 +55,7 @@ def _base_of(optimizer: tree.Optimizer) -> tree.Optimizer | None:
     for each in parse(source):
         if base and isinstance(each, tree.Import) and base.text in (alias.text for alias in each.aliases):
             home = find_on_disk(each.module.text, source)
-            return home and optimizer_in(_as_written(home))
+            return optimizer_in(_as_written(home)) if home else None
     return None
 
 

@@ -30,6 +30,11 @@ def is_name(spec: Path) -> bool:
     return not os.path.isfile(spec) and (spec.name.endswith("]") or (len(spec.parts) == 1 and not spec.suffix))
 
 
+def has_brackets(spec: Path) -> bool:
+    """Whether an argument applies wrappers, and so stands for a spec that is in no file."""
+    return is_name(spec) and spec.name.endswith("]")
+
+
 def optimizer_in(source: Source) -> tree.Optimizer:
     found = next((each for each in parse(source) if isinstance(each, tree.Optimizer)), None)
     if found is None:

@@ -14,6 +14,7 @@ from optdsl.syntax import parse, tree
 from optdsl.tools import naming
 from optdsl.tools.console import CommandError, UsageError
 from optdsl.tools.copying import copy_of
+from optdsl.tools.reading import read_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     text = render("new/spec.opt", name=name)
     _check_name(name, source := source_from_text(text, str(path)))
     if arguments.model:
-        analyse(model := naming.source_named(arguments.model))
-        text, copied = copy_of(model, name)
+        read_spec(arguments.model)
+        text, copied = copy_of(naming.source_named(arguments.model), name)
         _check_imports(source := source_from_text(text, str(path)), copied)
         _check_name(name, source)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,28 +1,37 @@
 """Reads the specs that a command is given."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from optdsl.diagnostics import error, whole_file
-from optdsl.diagnostics.source import Source
+from optdsl.diagnostics import Diagnostic, SpecError, error, whole_file
 from optdsl.frontend import Analysis, analyse
 from optdsl.ir import Program
-from optdsl.tools import console
-from optdsl.tools.naming import source_named
+from optdsl.tools import console, naming
 
 
-def read_spec(source: Source) -> Analysis:
+def read_spec(spec: Path) -> Analysis:
     """Prints the spec's warnings, and raises its errors."""
-    analysis = analyse(source)
+    source = naming.source_named(spec)
+
+    def placed(fault: Diagnostic) -> Diagnostic:
+        """No file holds a name with brackets, so a fault in the brackets themselves is on no line."""
+        is_in_name = naming.has_brackets(spec) and fault.span.source == source
+        return replace(fault, span=whole_file(str(spec))) if is_in_name else fault
+
+    try:
+        analysis = analyse(source)
+    except SpecError as failure:
+        raise SpecError(map(placed, failure.diagnostics)) from None
     for warning in analysis.warnings:
-        console.diagnose(warning)
+        console.diagnose(placed(warning))
     return analysis
 
 
 def read_optimizer(spec: Path) -> Program:
-    analysis = read_spec(source := source_named(spec))
+    analysis = read_spec(spec)
     if analysis.wrapper:
-        advice = f"say what it wraps, as in '{spec}[adamw]'"
-        raise error(whole_file(source.path), "this file defines only a wrapper", advice)
+        advice = f"say what it wraps, as in '{spec.stem}[adamw]'"
+        raise error(whole_file(str(spec)), "this file defines only a wrapper", advice)
     if analysis.program is None:
-        raise error(whole_file(source.path), "this file defines no optimizer")
+        raise error(whole_file(str(spec)), "this file defines no optimizer")
     return analysis.program

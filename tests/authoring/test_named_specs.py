@@ -61,6 +61,8 @@ def test_a_package_that_was_built_by_name_says_how_to_build_it_again(run):
         ("check 'ema[own/plain]'", 1, "a path can't go with brackets"),
         ("check 'ema[my-rule]'", 1, "an import can't name 'my-rule'"),
         ("check 'ema[parts]'", 1, "parts.opt: error: this file defines no optimizer"),
+        ("check 'ema[ema[sgd]]'", 1, "ema[ema[sgd]]: error: 'EMA' already wraps this rule"),
+        ("new Mine --from 'lion[sgd]'", 1, "lion[sgd]: error: 'Lion' is not a wrapper"),
         ("explain ema", 1, "as in 'ema[adamw]'"),
         ("new Mine --from lino", 1, "Did you mean 'lion'"),
         ("new Mine --from parts", 1, "defines no optimizer"),
