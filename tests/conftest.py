@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from optdsl.runtime.plan import apply
+from optdsl.tools import console
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -66,6 +67,12 @@ def pytest_runtest_setup(item):
 def without_spares():
     """Keeps a test from taking over the kernels of an optimizer that an earlier one has patched or measured."""
     apply.SPARES.clear()
+
+
+@pytest.fixture(autouse=True)
+def without_reminders(monkeypatch):
+    """Keeps what a command prints from depending on how busy the machine is."""
+    monkeypatch.setattr(console, "REMINDER_SECONDS", 1e6)
 
 
 @pytest.fixture(autouse=True)

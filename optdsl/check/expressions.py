@@ -198,7 +198,8 @@ class ExpressionElaborator(ABC):
         self, test: tree.Expression, then: tree.Expression, otherwise: tree.Expression, name: str | None
     ) -> Expr:
         sides = partial(self.expr, then, name), partial(self.expr, otherwise, name)
-        return self._choose(self.test(test), *sides, values.select, name or "chosen", test.span)
+        self.record("branch", "", truth := self.test(test), then.span, test.span)
+        return self._choose(truth, *sides, values.select, name or "chosen", test.span)
 
     @contextmanager
     def nested(self, span: Span) -> Iterator[None]:

@@ -212,6 +212,7 @@ class Elaborator(ExpressionElaborator):
 
     def _branch(self, statement: tree.If) -> None:
         test = self.narrowed(self.test(statement.test), statement.test.span)
+        self.record("branch", "", test, statement.span, statement.test.span)
         decided = self.builder.decided(test)
         if decided is not None:
             self.block(statement.then if decided else statement.otherwise)

@@ -162,6 +162,8 @@ class StateElaborator(descent.DescentElaborator):
             return
         if test.level is not Level.GROUP:
             raise error(statement.test.span, "a state can't depend on this", places.STATE_GUARD.advice)
+        if not isinstance(statement, Around):
+            self.record("branch", "", test, statement.span, statement.test.span)
         decided = self.builder.decided(test)
         if decided is not None:
             self._declare(statement.then if decided else statement.otherwise)

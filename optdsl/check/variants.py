@@ -43,7 +43,7 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
     """Those of the update, or of a method."""
     ranks_of: dict[_Code, list[int]] = {}
     assigned: dict[str, Span] = {}
-    bindings: dict[int, tuple[Binding, ...]] = {}
+    records: dict[int, list[Binding]] = {}
     for_any_rank = None
     rank = 0
     while rank <= context.top_rank:  # Elaborating one rank can show that higher ones differ.
@@ -54,11 +54,15 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
                 lazy.refuse_work_across_rows(context, _variant(code, [rank], context.top_rank), rank, names)
             for_any_rank = None if elaborator.depends_on_rank else code
             ranks_of.setdefault(code, []).append(rank)
-            bindings[rank] = tuple(elaborator.builder.side.bindings)
+            records[rank] = elaborator.builder.side.bindings
             assigned |= elaborator.last_assigned
         rank += 1
     variants = tuple(
-        replace(_variant(code, [*ranks], context.top_rank), bindings={each: bindings[each] for each in ranks})
+        replace(
+            _variant(code, [*ranks], context.top_rank),
+            bindings={each: tuple(x for x in records[each] if x.kind != "branch") for each in ranks},
+            branches={each: tuple(x for x in records[each] if x.kind == "branch") for each in ranks},
+        )
         for code, ranks in ranks_of.items()
     )
     _check_shared_alike(variants, assigned, context.log)

@@ -1,6 +1,7 @@
 """Elaborates `view` statements, and finds the ranks that they can leave."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from optdsl.check.context import VIEW, Context
 from optdsl.check.statements import Elaborator
@@ -35,7 +36,8 @@ def _views(context: Context, block: tree.Block) -> Iterator[View[Formula]]:
         with context.log.catching():
             match statement:
                 case tree.If(test=test, then=then, otherwise=otherwise):
-                    yield When(_formula(context, test), tuple(_views(context, then)), tuple(_views(context, otherwise)))
+                    formula = replace(_formula(context, test), spans=(statement.span, test.span))
+                    yield When(formula, tuple(_views(context, then)), tuple(_views(context, otherwise)))
                 case tree.View(value=tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="T"))):
                     yield Transpose()
                 case tree.View(value=tree.Tuple(items=sizes)):

@@ -12,7 +12,7 @@ from optdsl import ir
 from optdsl.interpret.arithmetic import Array
 from optdsl.interpret.machine import Machine, Shape, seen_as, settings_of
 from optdsl.interpret.matrices import Manner
-from optdsl.interpret.optimizer import Group, Parameter, clipping_factor, first_fault, run, run_block
+from optdsl.interpret.optimizer import Group, Parameter, Watch, clipping_factor, first_fault, run, run_block
 from optdsl.interpret.watching import Fault, Observation, Record
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Parameter",
     "Record",
     "Shape",
+    "Watch",
     "clipping_factor",
     "evaluate",
     "first_fault",

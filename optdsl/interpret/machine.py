@@ -1,6 +1,6 @@
 """Runs the statements of one block for one parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, assert_never
 
@@ -37,9 +37,19 @@ def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, An
     return settings
 
 
-def seen_as(program: ir.Program, settings: Mapping[str, Any], shape: Shape) -> Seen:
+def seen_as(
+    program: ir.Program,
+    settings: Mapping[str, Any],
+    shape: Shape,
+    note: Callable[[ir.Formula, Seen, float | bool], None] | None = None,
+) -> Seen:
+    """`note` is given each test and size that the views come to, the shapes so far, and its value."""
+
     def evaluate(formula: ir.Formula, seen: Seen) -> float | bool:
-        return Machine(settings, {}, {}, (), seen).result(formula)
+        result = Machine(settings, {}, {}, (), seen).result(formula)
+        if note:
+            note(formula, seen, result)
+        return result
 
     try:
         return see(program.views, shape, evaluate)

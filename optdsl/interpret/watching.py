@@ -60,6 +60,7 @@ class Record:
     seen: Seen
     observations: tuple[Observation, ...]
     fault: Fault | None
+    branches: tuple[Observation, ...] = ()  # The value of each condition that it has come to.
 
 
 class Watcher(CauseFinder):
@@ -73,15 +74,18 @@ class Watcher(CauseFinder):
         self._found: list[tuple[tuple[int, ...], Observation]] = []  # Each with its place in the order of events.
         self._bindings: dict[tuple[ir.Var, ...], list[tuple[int, ir.Binding]]] = defaultdict(list)
         self._starts: dict[ir.Var, int] = {}  # Where each loop's bindings begin.
-        for at, binding in enumerate(variant.bindings_at(len(self._sized.shape))):
+        rank = len(self._sized.shape)
+        for at, binding in enumerate((*variant.bindings_at(rank), *variant.branches_at(rank))):
             self._bindings[binding.loops].append((at, binding))
             self._starts = dict.fromkeys(binding.loops, at) | self._starts
 
     def record(self, method: str | None) -> Record:
         """To be called once the body has run."""
         self._observe()
-        observations = tuple(each for _, each in sorted(self._found, key=lambda pair: pair[0]))
-        return Record(method, self._seen, observations, None if self.is_empty else self._fault(observations, method))
+        found = [each for _, each in sorted(self._found, key=lambda pair: pair[0])]
+        observations = tuple(each for each in found if each.binding.kind != "branch")
+        fault = None if self.is_empty else self._fault(observations, method)
+        return Record(method, self._seen, observations, fault, tuple(x for x in found if x.binding.kind == "branch"))
 
     def _end_round(self, loop: ir.Loop) -> None:
         self._observe()

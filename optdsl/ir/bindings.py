@@ -17,7 +17,8 @@ from optdsl.ir.levels import Level
 # result      of a function, under a name such as `f()`, or `f()[1]` for one of several
 # merged      a name's value after an `if` whose condition varies within the parameter
 # read        a use of a name, which is recorded only for an editor
-Kind = Literal["input", "assignment", "condition", "argument", "result", "merged", "read"]
+# branch      the test of an `if`, of a conditional expression or of a `where`. It has no name, and is kept apart.
+Kind = Literal["input", "assignment", "condition", "argument", "result", "merged", "read", "branch"]
 
 
 class Call(NamedTuple):

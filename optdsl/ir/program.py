@@ -120,6 +120,10 @@ class Variant:
     notices: tuple[Notice, ...] = ()
     # What the author wrote, by rank, since ranks with equal statements may reach different lines.
     bindings: Mapping[int, tuple[Binding, ...]] = field(default_factory=dict, compare=False, repr=False)
+    branches: Mapping[int, tuple[Binding, ...]] = field(default_factory=dict, compare=False, repr=False)  # Likewise.
+
+    def branches_at(self, rank: int) -> tuple[Binding, ...]:
+        return self.branches[min(rank, max(self.branches))]
 
     def bindings_at(self, rank: int) -> tuple[Binding, ...]:
         """The names that the block binds for a rank that it serves, in the order in which it does."""
@@ -192,6 +196,8 @@ class Formula:
 
     body: tuple[Assign, ...]
     result: Expr
+    # For the test of an `if` around views: where that statement is written, and where the test is.
+    spans: tuple[Span, Span] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

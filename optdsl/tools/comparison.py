@@ -1,6 +1,6 @@
 """Finds the first place at which an optimizer parts from the interpreter."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -8,13 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from optdsl.interpret import Array
+from optdsl.tools.feeding import SetGrads, feed
 from optdsl.tools.oracle import Oracle, error_allowed, params_of
-from optdsl.tools.trials import calls_of
+from optdsl.tools.runs import Trial
 from optdsl.tracing.arrays import as_array
 
 
 def first_difference(
-    oracle: Oracle, set_grads: Callable[[list[Tensor], int], None], steps: int, tolerance: float, is_peer: bool = False
+    oracle: Oracle, kind: SetGrads, trial: Trial, tolerance: float, is_peer: bool = False
 ) -> str | None:
     """Steps both on the same gradients, and describes the first step, and state, in which they differ.
 
@@ -25,8 +26,14 @@ def first_difference(
     options = {each.name: group[each.name] for each in oracle.program.options if each.name in group}
     if not any(each.method == "train" for each in oracle.program.methods) and hasattr(oracle.optimizer, "train"):
         oracle.optimizer.train()
-    for when, method in calls_of(oracle.program, steps):
-        set_grads(params, when - 1)
+    previous = 0
+    for when, method in trial.calls(oracle.program):
+        if when > previous + 1:
+            oracle.skip_steps(trial.skipped)
+        if trial.inputs.halves_lr and when > previous and when % 3 == 0 and "lr" in options:
+            oracle.halve_lr()
+            options["lr"] = group["lr"]
+        feed(params, previous := when, kind, trial.inputs)
         if not is_peer:
             oracle.resync()
         if method is None or hasattr(oracle.optimizer, method):

@@ -86,13 +86,18 @@ def error_allowed(expected: Array, tolerance: float) -> Array:
 class Oracle:
     """Keeps the interpreter's own trajectory beside an optimizer's.
 
-    The interpreter takes its options from each parameter group, unless `options` gives them.
+    The interpreter takes its options from each parameter group, unless `options` gives them. `watch` sees its runs.
     """
 
     def __init__(
-        self, program: Program, optimizer: torch.optim.Optimizer, options: Mapping[str, Any] | None = None
+        self,
+        program: Program,
+        optimizer: torch.optim.Optimizer,
+        options: Mapping[str, Any] | None = None,
+        watch: interpret.Watch | None = None,
     ) -> None:
-        self.program, self.optimizer, self._options = program, optimizer, options
+        self.program, self.optimizer, self._options, self._watch = program, optimizer, options, watch
+        self._lowers_precision = _lowers_precision(program)
         self.values: dict[Tensor, Array] = {}
         self.states: dict[Tensor, dict[str, Any]] = {}
         self.shared: dict[int, dict[str, Any]] = {}  # Each group's shared states and modes.
@@ -121,6 +126,18 @@ class Oracle:
             if self.states.get(param):
                 self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
 
+    def skip_steps(self, count: int) -> None:
+        """Moves the optimizer's step counts on, as a later checkpoint would. `resync` then takes them over."""
+        for state in filter(None, self.optimizer.state.values()):
+            state["step"] = state["step"] + count
+
+    def halve_lr(self) -> None:
+        """As a scheduler would."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["lr"] / 2
+        if self._options is not None:
+            self._options = {**self._options, "lr": self._options["lr"] / 2}
+
     def step(self) -> None:
         self._follow(None)
 
@@ -135,7 +152,7 @@ class Oracle:
         groups, exact = self._groups(), self._groups()
         with (choices := Choices()).recording():
             getattr(self.optimizer, method or "step")()
-        interpret.run(program, groups, method, manner=interpret.Manner(choose=choices))
+        interpret.run(program, groups, method, manner=interpret.Manner(choose=choices), watch=self._watch)
         for param, result in zip(params, (each for group in groups for each in group.params), strict=True):
             self._allow_for_move(param, result)
             self.values[param] = result.value
@@ -145,7 +162,7 @@ class Oracle:
         for number, group in enumerate(groups):
             settings = interpret.settings_of(program, group.options)
             self.shared[number] = {key: settings[key] for key in keys}
-        if _lowers_precision(program):
+        if self._lowers_precision:
             interpret.run(program, exact, method, manner=interpret.Manner(exact=True, choose=choices))
             for param, result in zip(params, (each for group in exact for each in group.params), strict=True):
                 self._allow_for_bfloat16(param, result.value, result.state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, count
 from typing import Any
 
 from optdsl import interpret
@@ -60,11 +60,8 @@ def trials(program: Program, fixed: Options, only: Collection[str] | None = None
 
     One change can hide another, as decoupled weight decay hides the L2 penalty, so the last is not enough.
     """
-    if only is not None:  # A peer has no presets or tables.
-        only = [x.name for x in program.options if x.name in only and not (x.preset or x.fields[0].columns)]
-    candidates = [
-        change for change in changes(program) if change[0] not in fixed and (only is None or change[0] in only)
-    ]
+    free = changeable(program, only) - fixed.keys()
+    candidates = [change for change in changes(program) if change[0] in free]
     large_lr = [change for change in candidates if change == ("lr", LARGE_LR)]
     found = [fixed]
     for change in candidates:
@@ -73,6 +70,29 @@ def trials(program: Program, fixed: Options, only: Collection[str] | None = None
             found.append(busiest(program, start, large_lr))
     found.append(busiest(program, fixed, candidates))
     return [each for index, each in enumerate(found) if each not in found[:index] and not objection(program, each)]
+
+
+def changeable(program: Program, peer_takes: Collection[str] | None = None) -> set[str]:
+    """The options that a trial can set. A peer has no presets or tables."""
+    plain = {each.name for each in program.arguments if not (each.preset or each.fields[0].columns)}
+    return {each.name for each in program.arguments} if peer_takes is None else plain.intersection(peer_takes)
+
+
+def nudged(program: Program, options: Options, free: Collection[str]) -> Options:
+    """`options` with each number moved a little, and each by another share, as far as the requirements allow."""
+    shares = (0.1 / (1 + 0.13 * at) for at in count())
+    for option in (each for each in program.arguments if each.name in free):
+        for (at, field), share in zip(enumerate(option.fields), shares, strict=False):
+            value = options.get(option.name, option.default)
+            members: Any = value if option.is_tuple else (value,)
+            if field.kind == "float" and members[at]:
+                others = [float(f"{members[at] * (1 + sign * share):.3g}") for sign in (-1, 1)]
+            else:  # A small whole number is often a choice in disguise.
+                others = [members[at] - 1] if field.kind == "int" and (members[at] or 0) > 3 else []
+            values = ((*members[:at], each, *members[at + 1 :]) if option.is_tuple else each for each in others)
+            moved = (options | {option.name: each} for each in values)
+            options = next((each for each in moved if not objection(program, each)), options)
+    return options
 
 
 def calls_of(program: Program, steps: int) -> list[tuple[int, str | None]]:

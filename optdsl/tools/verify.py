@@ -4,23 +4,24 @@ import argparse
 
 from optdsl.tools import inputs
 from optdsl.tools.reading import read_optimizer
-
-# From 0-d to 4-d, with ragged and size-1 axes. The last is wider than a tile of the kernels.
-SHAPES = [(), (37,), (1, 9), (5, 19), (3, 4, 5), (2, 3, 3, 3), (3, 1031)]
+from optdsl.tools.runs import STEPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_spec(parser)
     inputs.add_contestants(parser)
     parser.add_argument(
-        "--steps", type=inputs.positive(int), default=10, metavar="N", help="of each trial (default: %(default)s)"
+        "--steps",
+        type=inputs.positive(int),
+        metavar="N",
+        help=f"of each trial (default: {STEPS}, or as many as a branch needs)",
     )
     parser.add_argument(
         "--shape",
         type=shape,
         action="append",
         metavar="AxB",
-        help="of a parameter to try, as in 64x32; may be repeated (default: some of each rank up to 4)",
+        help="of a parameter to try, as in 64x32; may be repeated (default: some of each rank, and what branches need)",
     )
     parser.add_argument(
         "--tolerance",
@@ -41,13 +42,14 @@ def run(arguments: argparse.Namespace) -> int:
     # These import torch, which a faulty spec need not wait for.
     from optdsl.tools import machine
     from optdsl.tools.peer import find_peer
+    from optdsl.tools.planner import Request
     from optdsl.tools.verifier import Verifier
 
     device = machine.choose_device(arguments.device)
     backends = machine.usable_backends(arguments.backend, device, may_interpret=True)
     peer = find_peer(arguments.against, program, fixed) if arguments.against else None
-    verifier = Verifier(program, arguments.shape or SHAPES, arguments.steps, device)
-    verifier.try_backends(backends, fixed)
+    verifier = Verifier(program, Request(fixed, arguments.shape, arguments.steps), device)
+    verifier.try_backends(backends)
     if peer:
-        verifier.try_peer(peer, fixed, arguments.tolerance)
+        verifier.try_peer(peer, arguments.tolerance)
     return 0 if verifier.conclude() else 1

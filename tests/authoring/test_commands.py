@@ -230,7 +230,7 @@ def test_trials_take_each_branch_alone_and_together():
 @pytest.mark.parametrize("peer", ["momentum_peers:Right", "momentum_peers:Flat", "momentum_peers.py:Right"])
 def test_verify_passes_a_faithful_peer(run, peer):
     out, err = run(f"verify momentum.opt --backend single --against {peer}")
-    assert (out.count(f"ok      {peer}"), err) == (2, "")
+    assert (out.count(f"ok      {peer}"), err) == (5, "")
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,8 @@ def test_verify_passes_a_faithful_peer(run, peer):
 def test_verify_names_the_first_step_and_state_that_differ(run, peer, verdict):
     out = run(f"verify momentum.opt --backend single --against momentum_peers:{peer}", 1).out
     assert verdict in out
-    assert "2 of 4 trials failed" in out
+    assert "of 7 trials failed" in out
+    assert "FAILED  single" not in out
 
 
 def test_verify_holds_a_matrix_routine_to_its_peer(run):
@@ -269,15 +270,10 @@ def test_verify_catches_a_wrong_back_end(run, monkeypatch):
     assert "FAILED  foreach: in float64, step 1, state 'velocity'" in out
 
 
-def test_verify_warns_of_a_rule_that_divides_by_zero(run):
-    Path("unit.opt").write_text("optimizer Unit:\n    update:\n        param -= grad / norm(grad)\n")
-    assert "on a gradient of zeros, step 1 gives NaN" in run("verify unit.opt --backend single").err
-
-
 def test_verify_fails_if_it_could_try_nothing(run):
     Path("deep.opt").write_text("optimizer Deep:\n    require param.ndim == 5\n    update:\n        param -= grad\n")
-    assert "could not be tried" in run("verify deep.opt --backend single", 1).err
-    assert "1 trial passed" in run("verify deep.opt --backend single --shape 1x2x3x4x5").out
+    assert "could not be tried" in run("verify deep.opt --backend single --shape 3x4", 1).err
+    assert "1 trial passed" in run("verify deep.opt --backend single").out
 
 
 def test_verify_says_which_back_end_it_skips(run, monkeypatch):

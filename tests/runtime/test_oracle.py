@@ -6,6 +6,7 @@ import torch
 from optdsl.optim import SGD
 from optdsl.tools.comparison import first_difference
 from optdsl.tools.oracle import TOLERANCE
+from optdsl.tools.runs import Trial
 from optdsl.wrappers import SAM
 from tests.support.catalogue import BY_STEM, spec_of
 from tests.support.oracle import Oracle, make_params, params_of, set_grads
@@ -97,5 +98,5 @@ def test_a_wrong_method_fails(format_name, factor):
 def test_verify_judges_a_small_update(dtype, factor):
     oracle = oracle_for(str(dtype).removeprefix("torch."), (5, 19), 1e-5)
     plant(oracle.optimizer, factor)
-    fault = first_difference(oracle, set_grads, 2, TOLERANCE[dtype])
+    fault = first_difference(oracle, set_grads, Trial(steps=2), TOLERANCE[dtype])
     assert fault is None if factor == 1 else fault.startswith("step 1, the parameter itself")
