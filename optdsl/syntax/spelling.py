@@ -105,8 +105,8 @@ def docstring(string: str, indent: str) -> str:
 
 
 def comment(text: str) -> str:
-    """A comment with a space after its `#`, and none at its end."""
-    return re.sub(r"^#+(?=[^\s#!])", r"\g<0> ", text).rstrip()
+    """A comment with a space after its `#`, and none at its end. `#!` and `#:` are marks, and stay whole."""
+    return re.sub(r"^#+(?=[^\s#!:])", r"\g<0> ", text).rstrip()
 
 
 def _parts(string: str) -> tuple[str, str, str]:

@@ -181,3 +181,8 @@ def test_generated_copies_and_installed_specs_are_left_alone(fmt):
     before = {path: path.read_bytes() for path in Path().rglob("*.opt")}
     assert len(before) == 5 and fmt(".")[0] == 0
     assert {str(path) for path, old in before.items() if path.read_bytes() != old} == {"messy.opt", "mine.opt"}
+
+
+def test_a_comment_that_opens_with_a_mark_keeps_it():
+    text = "#!/usr/bin/env optdsl\n\n#: About the file.\n"
+    assert formatter.format_source(Source("marks.opt", text)) == text
