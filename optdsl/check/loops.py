@@ -7,9 +7,9 @@ from optdsl.check.builder import name_for
 from optdsl.check.context import Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
-from optdsl.check.values import Table
+from optdsl.check.values import Table, real
 from optdsl.diagnostics import error, limits
-from optdsl.ir import Assign, Binding, Carry, Const, Expr, Level, Loop, Matrix, Var, children, rewrite
+from optdsl.ir import Assign, Binding, Carry, Const, Expr, Level, Loop, Matrix, Type, Var, children, rewrite
 from optdsl.syntax import tree
 
 Block = Callable[[tree.Block], None]
@@ -97,8 +97,9 @@ class _Repeater:
             for name, each in changed.items():
                 del self._firsts[name]
                 sides = self._shapes.of(each.next, self._span)
-                # A sum may start as a number.
-                if name not in widened and each.first.level.is_scalar and each.first.type is each.next.type:
+                if each.first.type is Type.BOOL and each.next.type is Type.REAL:  # A truth value counts as 0 or 1.
+                    self._firsts[name] = self._first(name, real(each.first))
+                elif name not in widened and each.first.level.is_scalar:  # A sum may start as a number.
                     self._firsts[name] = self._first(name, self._shapes.fitted(each.first, sides, name, self._span))
                     widened.add(name)
         bounds = builder.bind("start", start, self._span), builder.bind("stop", stop, self._span)
@@ -136,6 +137,7 @@ class _Repeater:
             ends = {
                 each: value if isinstance(value := frame.scope[each], Expr) else var for each, var in starts.items()
             }
+            ends |= {each: real(ends[each]) for each, var in starts.items() if var.type is Type.REAL}
             nexts = {each: self._first(each, value) for each, value in ends.items()}
         carried = {each: Carry(var, self._firsts[each], nexts[each]) for each, var in starts.items()}
         body = [replace(each, guard=each.guard[len(side.guard) :]) for each in side.body]
