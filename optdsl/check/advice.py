@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
+from optdsl.check.bundled import import_of
 from optdsl.check.vocabulary import BUILTINS
 from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import did_you_mean
@@ -177,8 +178,13 @@ def for_call(call: tree.Call, defined: Collection[str]) -> Explanation | None:
 
 
 def for_unknown_function(name: str, visible: Iterable[str]) -> Explanation:
-    advice = _FUNCTIONS.get(name) or did_you_mean(name, visible, _DEFINE_IT)
+    advice = _FUNCTIONS.get(name) or to_import(name) or did_you_mean(name, visible, _DEFINE_IT)
     return f"unknown function '{name}'", advice
+
+
+def to_import(name: str) -> str | None:
+    """For a name that a bundled spec defines."""
+    return (line := import_of(name)) and f"it is bundled: write '{line}' at the top of the file"
 
 
 def for_unknown_keyword(function: str, keyword: str, form: str) -> str:
@@ -202,6 +208,8 @@ def for_method(method: tree.Attribute) -> Explanation:
         rest = ", ..." if len(BUILTINS[name].required) > 1 or name == "clamp" else ""
         reduction = {"max": "amax", "min": "amin"}.get(name)
         advice = f"write {reduction}({operand})" if reduction else f"write {name}({operand}{rest})"
+    elif (line := import_of(name)) and line.startswith(f"from {owner} "):
+        return "a spec imports names, and not whole files", f"write '{line}', and call {name}(...)"
     else:
         advice = _FUNCTIONS.get(name) or did_you_mean(name, BUILTINS, f"call a function by its name alone: {name}(...)")
     return f"a value has no methods, such as '{method.name.text}'", advice

@@ -24,7 +24,9 @@ def warn_of_settled_conditions(file: tree.Block, log: Log) -> None:
     for test, (verdict, *others) in _Reader(file).verdicts.items():
         if verdict is not None and not others:
             advice = "'step' counts from 1: the first update has 'step == 1', and the later ones 'step > 1'"
-            if any(isinstance(each, tree.Binary) and each.operator in ("%", "/") for each in tree.walk(test)):
+            # `step / n == 0` is a slip for `step % n == 0`.
+            periodic = ("%", "/") if isinstance(test, tree.Comparison) and "==" in test.operators else ("%",)
+            if any(isinstance(each, tree.Binary) and each.operator in periodic for each in tree.walk(test)):
                 advice = "'step % n' runs from 0 to n - 1: updates 1, n + 1, ... have '(step - 1) % n == 0'"
             log.warn(test.span, f"this is {'always' if verdict else 'never'} true", advice)
 

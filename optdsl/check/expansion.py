@@ -12,13 +12,14 @@ from typing import TypeVar
 
 from optdsl.check import options
 from optdsl.check.additions import Additions
+from optdsl.check.advice import for_unknown_function
 from optdsl.check.flow import Flow
 from optdsl.check.hoisting import Hoister, Views
 from optdsl.check.modules import Module
 from optdsl.check.names import assigned, bind
 from optdsl.check.parts import LASTING, Called, Calls, Copy, Functions, declared_names, fields_of, key_in_function
 from optdsl.check.statics import Declared, Passed, spelled, substituted, text_of
-from optdsl.check.vocabulary import check_declarable
+from optdsl.check.vocabulary import BUILTINS, check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
@@ -153,6 +154,10 @@ class _Caller(Flow):
 
     def _use(self, call: tree.Call) -> tree.Block:
         function = self.functions.written(call)
+        if isinstance(callee := call.callee, tree.Name):
+            defined = self.functions.module_of(callee).homes
+            if callee.text not in defined and callee.text not in BUILTINS:
+                raise error(callee.span, *for_unknown_function(callee.text, defined))
         if function is None or function.body or not function.declarations:
             advice = "among declarations, only a function that declares and has no 'return' is called in this way"
             raise error(call.span, "this call declares nothing, or has a result that is not used", advice)

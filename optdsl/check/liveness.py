@@ -55,8 +55,11 @@ def _warn_of_idle_states(declarations: tree.Block, flows: list["_Flow"], log: Lo
         if not any(name in flow.read_first for flow in flows):
             message = f"state '{name}' is always assigned before it is read, so its last step's value is never used"
             log.warn(state.name.span, message, "read it before you assign it; its first value belongs only here")
+        elif isinstance(state.value, tree.Name) and state.value.text == "param":
+            continue
         elif all(isinstance(x, tree.Assign) and x.name.text == name and "param" not in read_by[x] for x in readers):
-            log.warn(state.name.span, f"state '{name}' is kept up to date, but never used", "use it, or remove it")
+            advice = f"use it, or remove it; if it is only there to be read from Python, call it '_{name}'"
+            log.warn(state.name.span, f"state '{name}' is kept up to date, but never used", advice)
 
 
 def _names_in(code: object) -> set[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import PurePath
 
-from optdsl.check.advice import PYTHON_MODULES
+from optdsl.check.advice import PYTHON_MODULES, to_import
 from optdsl.check.placement import check_placement
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import Log, did_you_mean, error, limits
@@ -88,7 +88,7 @@ class _Loader:
                     check_declarable(alias)
                     module.renamed[alias.text] = name.text
                 if home and name.text not in home.definitions:
-                    advice = did_you_mean(name.text, home.definitions)
+                    advice = to_import(name.text) or did_you_mean(name.text, home.definitions)
                     raise error(name.span, f"{home.source.path} does not define '{name.text}'", advice)
 
     def _imported(self, name: tree.Name, importer: Source) -> Module:

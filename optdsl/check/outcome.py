@@ -29,12 +29,14 @@ from optdsl.ir import (
     Variant,
     assigned,
     needed,
-    variables,
     walk,
 )
 from optdsl.ir.program import reads_grad, work_of
 
 _ZERO, _POSITIVE, _NEGATIVE = exactly(0), Range(1, 2), Range(-2, -1)
+_FIRST, _LATE = exactly(1), exactly(2**30)  # Values of `step`.
+# A rule that sets the weights' norm makes some of these larger, and others smaller. The last is only a test of growth.
+_WEIGHTS = (2.0**-12, 1.0, 2.0**12)
 _PARAM = Load("param", Level.ELEMENT)
 # The range of a value, or the statement whose division by zero it comes from.
 _Value = Range | Assign
@@ -63,7 +65,9 @@ def broken_requirements(program: Program) -> list[str]:
 
 
 def _defaults_of(program: Program) -> dict[str, object]:
-    return {name: each for option in program.options for name, each in option.settings(option.default).items()}
+    """Modes are left open, since a method may change them before the first step."""
+    options = (option for option in program.options if not option.is_mode)
+    return {name: each for option in options for name, each in option.settings(option.default).items()}
 
 
 class _Judge:
@@ -80,19 +84,19 @@ class _Judge:
 
     def _fault(self) -> tuple[Span, str, str] | None:
         param = self._stores["param"]
-        if isinstance(origin := self._typical.of(param), Assign):
+        if isinstance(origin := self._at_first.of(param), Assign):
             advice = "'step' is 1 there, and each state has its first value"
             return self._own_line(param, origin), "with the defaults, this divides by zero in the first update", advice
         if self._chosen(param).value == _PARAM:
             return self._update, "with the defaults, this update never changes 'param'", "is a line indented too far?"
-        if not self._keeps_weights():
+        if not self._keeps_weights() and not self._sums_gradients:
             return self._last, "the new 'param' is not made from the old one", "to take a step, write 'param -= ...'"
         if self._after(_ZERO, _POSITIVE).low > 0 > self._after(_ZERO, _NEGATIVE).high:
             advice = "to descend, subtract the step; for ascent, every optimizer takes maximize=True"
             return self._last, "this update moves the weights up the gradient", advice
-        kept = [ranges.apply("div", self._after(exactly(x), _ZERO), exactly(x)) for x in (2.0**-12, 1.0)]
-        grows, collapses = all(each.low > 1 + 1e-12 for each in kept), all(each.high < 0.1 for each in kept)
-        if grows or collapses:
+        kept = [ranges.apply("div", self._after(exactly(x), _ZERO), exactly(x)) for x in _WEIGHTS]
+        grows, collapses = all(each.low > 1 + 1e-12 for each in kept), all(each.high < 0.1 for each in kept[:-1])
+        if grows or (collapses and not self._sums_gradients):
             message = f"with a gradient of zero, this update {'grows' if grows else 'all but erases'} the weights"
             return self._update, message, "weight decay is 'param *= 1 - lr * weight_decay'"
         return None
@@ -107,21 +111,42 @@ class _Judge:
                 advice = f"the next step would correct it again: give it a name of its own, such as {name}_hat"
                 self._log.warn(span, f"this stores the value that is corrected for bias in state '{name}'", advice)
             case Op("lerp", (Var(name=old), _, OptionValue(name=weight) as option)) if old == name:
-                if isinstance(share := self._typical.of(option), Range) and 0.9 <= share.low < 1:
+                if 0.9 <= (share := self._at_first.range_of(option)).low < 1:
                     message = f"with the default '{weight}', this keeps only {1 - share.low:.2g} of '{name}'"
                     self._log.warn(span, message, f"the weight is that of the new value: write 1 - {weight}")
 
     def _is_bias_correction(self, divisor: Expr) -> bool:
         """Whether it is a number that is made from `1 - beta ** step`."""
-        for node in self._made_from(divisor) if divisor.level.is_scalar else ():
-            match node:
-                case Op("sub", (Const(1.0), Op("pow", (_, power)))) if Given("step") in self._made_from(power):
-                    return True
-        return False
+        return divisor.level.is_scalar and not self._corrections.isdisjoint(walk(divisor))
 
-    def _made_from(self, value: Expr) -> list[Expr]:
-        trees = (value, *(each.value for each in needed(self._variant.body, variables(value))))
-        return [node for each in trees for node in walk(each)]
+    @cached_property
+    def _corrections(self) -> set[Expr]:
+        counts, found = self._with_dependents({Given("step")}), set[Expr]()
+        for node in (node for each in self._variant.body for node in walk(each.value)):
+            match node:
+                case Op("sub", (Const(1.0), Op("pow", (_, power)))) if not counts.isdisjoint(walk(power)):
+                    found.add(node)
+        return self._with_dependents(found)
+
+    def _with_dependents(self, values: set[Expr]) -> set[Expr]:
+        """Adds each variable that is made from one of the values."""
+        for each in self._variant.body:
+            if not values.isdisjoint(walk(each.value)):
+                values.add(each.var)
+        return values
+
+    @cached_property
+    def _sums_gradients(self) -> bool:
+        """Whether the weights are made from a sum or a mean of all gradients so far, as in dual averaging."""
+        held = {state.name: exactly(1) for state in self._variant.states}
+        late = _Bounds(self._variant.body, self._defaults, {**held, "param": _ZERO, "grad": _ZERO, "step": _LATE})
+        up, down = (self._first_step(_ZERO, grad, _FIRST) for grad in (_POSITIVE, _NEGATIVE))
+        read = needed(self._variant.body, [self._stores["param"]])
+        return any(
+            late.range_of(new).low > 1 - 1e-6 and ranges.apply("mul", up.range_of(new), down.range_of(new)).high < 0
+            for each in read
+            if isinstance(each.value, Load) and each.value.slot in held and (new := self._stores.get(each.value.slot))
+        )
 
     def _keeps_weights(self) -> bool:
         """Whether the old weights reach the new ones, or a state or a total, which may pass them on."""
@@ -136,25 +161,25 @@ class _Judge:
                 case Var() as copied:
                     var = copied
                 case Select(test, Var() as then, Var() as otherwise) if test.level is Level.GROUP:
-                    if not isinstance(known := self._typical.of(test), Range) or known.truth is None:
+                    if (truth := self._at_first.range_of(test).truth) is None:
                         return self._statements[var]
-                    var = then if known.truth else otherwise
+                    var = then if truth else otherwise
                 case _:
                     return self._statements[var]
 
     def _own_line(self, param: Var, origin: Assign) -> Span:
         """The first line of the spec's own file that a division by zero reaches."""
-        spans = (x.span for x in needed(self._variant.body, [param]) if self._typical.of(x.var) is origin)
+        spans = (x.span for x in needed(self._variant.body, [param]) if self._at_first.of(x.var) is origin)
         return next((each for each in spans if each and each.source == self._update.source), self._last)
 
     @cached_property
-    def _typical(self) -> "_Bounds":
-        return self._first_step(_POSITIVE, _POSITIVE, exactly(1))
+    def _at_first(self) -> "_Bounds":
+        """What holds in the first step, whatever the weights and the gradient are."""
+        return self._first_step(ANY, ANY, _FIRST)
 
     def _after(self, param: Range, grad: Range) -> Range:
         """The new weights. `step` is left open, since a rule may well treat some steps otherwise."""
-        value = self._first_step(param, grad, COUNT).of(self._stores["param"])
-        return value if isinstance(value, Range) else ANY
+        return self._first_step(param, grad, COUNT).range_of(self._stores["param"])
 
     def _first_step(self, param: Range, grad: Range, step: Range) -> "_Bounds":
         firsts = {state.name: state.first for state in self._variant.states}
@@ -173,6 +198,9 @@ class _Bounds:
         for statement in body:
             self._undefined = statement
             self._values[statement.var] = self.of(statement.value)
+
+    def range_of(self, expr: Expr) -> Range:
+        return value if isinstance(value := self.of(expr), Range) else ANY
 
     def of(self, expr: Expr) -> _Value:
         match expr:

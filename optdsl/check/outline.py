@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from optdsl.check import options
+from optdsl.check.advice import to_import
 from optdsl.check.layers import Layer
 from optdsl.check.modules import Module
 from optdsl.check.parts import members_of
@@ -141,6 +142,8 @@ def _add_base(outline: Outline, base: tree.Base, module: Module, log: Log) -> No
         raise AlreadyReported
     if not isinstance(optimizer, tree.Optimizer) or home is module:
         advice = f"to start from another spec, add 'from {name.lower()} import {name}'; else leave out the base"
+        if optimizer is None:
+            advice = to_import(name) or advice
         if name in ("Optimizer", "Inner"):
             advice = "for a wrapper, write [Inner]" if name == "Inner" else "leave it out: every optimizer is one"
         raise error(base.span, f"'{name}' is not an imported optimizer", advice)

@@ -2,6 +2,7 @@
 
 from optdsl.check.values import COMPARISONS
 from optdsl.diagnostics import Log, limits
+from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
 
 
@@ -24,6 +25,8 @@ def _in_operator(node: tree.Binary) -> tuple[str, str] | None:
         before = before.right
     match before, node.operator, node.right:
         case tree.Binary(operator="**", right=tree.Literal(value=1 | -1 as one)), "/", tree.Literal(value=int(n)):
+            if _is_closed(before.span):
+                return None
             return f"this is a power of {one}, which is then divided", f"put the exponent in brackets: ** ({one} / {n})"
         case tree.Binary(operator="/", right=tree.Literal(value=1)), "+" | "-" as sign, _:
             return "this divides by 1 alone", f"put the divisor in brackets: / (1 {sign} x)"
@@ -32,6 +35,11 @@ def _in_operator(node: tree.Binary) -> tuple[str, str] | None:
         case tree.Comparison(operators=("==",)), "or", tree.Literal(value=str() | int() as value) if value is not True:
             return ("this is always true", "to compare with several values, write 'x in (a, b)'") if value else None
     return None
+
+
+def _is_closed(span: Span) -> bool:
+    """Whether a bracket closes right after it, so that the author has said what belongs together."""
+    return span.source.text.split("\n")[span.end_line - 1][span.end_column - 1 :].lstrip().startswith(")")
 
 
 def _in_call(name: str, arguments: list[tree.Expression]) -> tuple[str, str] | None:

@@ -1,7 +1,7 @@
 """Recognises Python's and LaTeX's ways of writing in a line that the grammar refuses, and gives a spec's way."""
 
 import re
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from lark import Token
 
@@ -87,6 +87,8 @@ _NOTATION = [
     (r".*?[-+*/=(] ?\|([^|]+)\|", "a spec has no bars around a value", r"write abs(\1)"),
 ]
 
+_READS_TENSOR = r"\b(grad|step|param(?!\.(ndim|shape|numel))|norm|sum|mean|rms|amax|amin|is\w+(?=\())\b|\.(all|any)\("
+
 _NO_SLICES = "a spec has no slices"
 _ALL = r"(?::|\.\.\.)"
 # The same for what stands between the square brackets. `{x}` is the value that they follow.
@@ -138,31 +140,65 @@ def _first_match(patterns: list[tuple[str, str, str]], text: str, is_whole: bool
 
 
 def _for_assert(tokens: list[Token]) -> Advice:
-    has_message = len(tokens) > 2 and tokens[-1].type == "STRING" and tokens[-2] == ","
-    test = _spelled(tokens[:-2] if has_message else tokens)
-    if re.search(r"\b(grad|step|param(?!\.ndim)|norm|sum|mean|rms|amax|amin|is\w+(?=\())\b|\.(all|any)\(", test):
-        return "a step can't stop on what a tensor holds", f"put the lines that need it under 'if {test}:'"
+    test = _items(_spelled(tokens))[0]
+    if test.startswith("(") and test.endswith(")") and _is_balanced(test[1:-1]):
+        test = _items(test[1:-1])[0]
+    test = test or "..."
+    under_if = f"put the lines that need it under 'if {test}:'"
+    if re.search(_READS_TENSOR, test):
+        return "a step can't stop on what a tensor holds", under_if
+    if re.search(r"\bparam\.(shape|numel)\b", test):
+        return "a spec has no 'assert'", under_if
     return "a spec has no 'assert'", f"for options, write 'require {test}' beside them; a tensor takes an 'if'"
 
 
 def _for_annotation(text: str) -> Advice | None:
     """Gives Python's type of an option in a spec's own terms."""
-    found = re.match(r"option (\w+) ?: ?(?:\w+\.)?(\w*) ?[\[(](.+?)[\])] ?(?:=|$)", text)
-    if not found or ":" in found[3]:
+    found = re.match(r"option (\w+) ?: ?([^:=]*[\[(][^:=]*?) ?(?:=|$)", text)
+    if not found:
         return None
-    name, kind, members = found[1], found[2].lower(), [each.strip() for each in found[3].split(",") if each.strip()]
-    if kind in ("optional", "union", "literal"):
-        own = " | ".join(members + ["None"] * (kind == "optional"))
-        own = re.sub(r"\w*Literal\[(.*)\]", r"\1", own)
-    elif kind in ("tuple", "") and "..." not in members:
-        stem = name.removesuffix("s") or name
-        own = f"({', '.join(f'{stem}{at}: {each}' for at, each in enumerate(members, 1))})"
-    elif kind in ("tuple", "list", "sequence"):
+    name, written = found.groups()
+    if re.search(r"\b(list|sequence)\[|\.\.\.", written, re.IGNORECASE):
         return "a spec has no lists", f"write 'option {name}: table(x)', and the default in round brackets"
-    else:
+    if (own := _own_type(written, name)) == written or "[" in own:
         return None
-    what = "a tuple's type names its members" if own.startswith("(") else f"a spec has no '{found[2]}[...]'"
+    what = "a tuple's type names its members" if "(" in own else f"a spec has no '{written.partition('[')[0]}[...]'"
+    if re.fullmatch(r"\(.*\) \| None", own):
+        return (
+            "a tuple can't be None",
+            f"write 'option {name}: {own.removesuffix('None')}\"none\"', and test that with '=='",
+        )
     return what, f"write 'option {name}: {own}'"
+
+
+def _own_type(written: str, option: str) -> str:
+    if len(choices := _items(written, "|")) > 1:
+        return " | ".join(_own_type(each, option) for each in choices)
+    if not (found := re.fullmatch(r"(?:\w+\.)?(\w*) ?[\[(](.+)[\])]", written)):
+        return written
+    kind, members = found[1].lower(), [_own_type(each, option) for each in _items(found[2]) if each]
+    if kind in ("optional", "union", "literal"):
+        return " | ".join(members + ["None"] * (kind == "optional"))
+    if kind in ("tuple", ""):
+        stem = (option.removesuffix("s") or option) + "_" * option[-1].isdigit()
+        return f"({', '.join(f'{stem}{at}: {each}' for at, each in enumerate(members, 1))})"
+    return written
+
+
+def _items(text: str, separator: str = ",") -> list[str]:
+    """Cuts a text at each separator that is outside all brackets."""
+    items: list[str] = []
+    for piece in text.split(separator):
+        if items and not _is_balanced(items[-1]):
+            items[-1] += separator + piece
+        else:
+            items.append(piece)
+    return [each.strip() for each in items]
+
+
+def _is_balanced(text: str) -> bool:
+    depths = [0, *accumulate((each in "([") - (each in ")]") for each in text)]
+    return min(depths) == depths[-1] == 0
 
 
 def _for_index(tokens: list[Token], refused: Token) -> Advice | None:
@@ -179,7 +215,7 @@ def _for_index(tokens: list[Token], refused: Token) -> Advice | None:
             if before == "shape":
                 return "a shape can't be sliced", "take each size alone: param.shape[-2], param.shape[-1]"
             is_name = before.type == "NAME" and (start < 2 or tokens[start - 2] != ".")
-            found = _first_match(_INDICES, _spelled(tokens[start + 1 : at]), is_whole=True)
+            found = _first_match(_INDICES, _spelled(tokens[start + 1 : at]).replace(": ", ":"), is_whole=True)
             if found and (before.type == "NAME" or before in (")", "]")):
                 return found[0], found[1].replace("{x}", before if is_name else "x")
     return None

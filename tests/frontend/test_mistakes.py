@@ -29,6 +29,7 @@ SGD = "\nparam -= lr * grad"
 AVERAGE = "m = lerp(m, grad, 0.1)\n"
 SVD = "u, _s, w = svd(grad)\n"
 BETAS = "param -= beta1 * beta2 * grad"
+PRESET = f'if betas != "none":\n  {BETAS}'
 DERIVED = "from adamw import AdamW\nfrom cautious import Cautious\n"
 EDIT = re.compile("«(.*?)¦(.*?)»", re.DOTALL)
 
@@ -57,6 +58,7 @@ WARNINGS = [
     (rule("if step in («0¦1», 100):\n  grad = sign(grad)" + SGD), "counts from 1"),
     (rule("t = step«¦ - 1»\nif t == 0 or t % 9 == 8:\n  grad = sign(grad)" + SGD), "never true"),
     (step("f(grad, step«¦ - 1»)", "", "def f(x, count):\n  return sign(x) if count == 0 else x"), "never true"),
+    (step("(grad if step / 10 > «0¦1» else 0)"), "counts from 1"),
     (step("(grad if step % 10 == «10¦0» else 0)"), "runs from 0 to n - 1"),
     (step("(grad if step % rank == «rank¦0» else 0)"), "runs from 0 to n - 1"),
     # Values that are lost.
@@ -68,6 +70,7 @@ WARNINGS = [
     (step("f(grad, 2)", "", "def f(x, k):\n  return x«¦ * k»"), "argument 'k' is never used"),
     (rule("«m = zeros(param)¦»\n" + AVERAGE + "param -= lr * m"), "assigned before it is read"),
     (rule("«m = grad¦»\nparam -= lr * (2 * grad - m)\n«¦m = grad»"), "read it before you assign it"),
+    (rule("«f¦_f» += grad ** 2" + SGD, "state «f¦_f» = zeros(param)"), None),
     (rule(AVERAGE + "param -= lr * «grad¦m»"), "kept up to date, but never used"),
     (rule(AVERAGE + "v += grad ** 2\nparam -= lr * m / (sqrt(«m¦v») + eps)"), "state 'v' is kept up to date"),
     (rule("«n¦m» = beta * m + grad\nparam -= lr * «n¦m»"), "never assigned"),
@@ -79,6 +82,7 @@ WARNINGS = [
     (rule("«¦v += grad ** 2»\nparam -= lr * grad / sqrt(v)\n«v += grad ** 2¦»"), "its first value"),
     (rule(AVERAGE + "param «+=¦-=» lr * m / (1 - beta ** step) / (rms(grad) + eps)"), "up the gradient"),
     (rule("param «= -¦-= »lr * grad"), "not made from the old one"),
+    (rule(AVERAGE + "v += grad ** 2\nparam «= -¦-= »lr * m / (sqrt(v) + eps)"), "not made from the old one"),
     (step("«param¦grad»"), "never uses 'grad'"),
     (step("(grad «-¦+» wd * param)"), "grows the weights"),
     (rule("param *= «¦1 - »lr * wd" + SGD), "erases the weights"),
@@ -132,6 +136,12 @@ ERRORS = [
     (rule(BETAS, "option betas«¦: (beta1: float, beta2: float)» = (0.9, 0.99)"), None),
     (step("grad * (c or 1)", "option c: «Optional[float]¦float | None» = None"), None),
     (step("grad * (c or 1)", "option c: «Union[int, None]¦int | None» = None"), None),
+    (
+        rule(PRESET, 'option betas: «Optional[tuple[float, float]]¦(beta1: float, beta2: float) | "none"» = (1, 1)'),
+        None,
+    ),
+    (rule(PRESET, 'option betas: «tuple[float, float] | None¦(beta1: float, beta2: float) | "none"» = (1, 1)'), None),
+    (step('grad * (c == "a")', 'option c: «Optional[Literal["a", "b"]]¦"a" | "b" | None» = "a"'), None),
     (step('grad * (c == "a")', 'option c: «Literal["a", "b"]¦"a" | "b"» = "a"'), None),
     (step("grad * c[0]", "option c: «list[float]¦table(x)» = «[1, 2]¦(1, 2)»"), None),
     (step("grad * c", "«c: float = 0.1¦option c: float = 0.1»"), None),
@@ -143,6 +153,8 @@ ERRORS = [
     (rule("«assert norm(grad) > 0¦if norm(grad) > 0:»\n«¦  »param -= grad"), None),
     (rule("«assert abs(param) < inf, 'diverged'¦if abs(param) < inf:»\n«¦  »param -= grad"), None),
     (step("grad", "«assert lr >= 0¦require lr >= 0»"), None),
+    (step("grad", "«assert lr >= 0, f'bad {lr}'¦require lr >= 0»"), "'require lr >= 0' beside"),
+    (step("grad", "«assert (max(lr, 0) > 0, 'bad')¦require max(lr, 0) > 0»"), "'require max(lr, 0) > 0' beside"),
     (rule("«require¦if» norm(grad) > 0«¦:»\n«¦  »param -= grad"), "write an 'if'"),
     (step("f(grad)", "", "«f = lambda x: 2 * x¦def f(x): return 2 * x»"), None),
     (step("f(grad)", "", "«@torch.compile¦»\ndef f(x):\n  return x"), "no decorators"),
@@ -207,6 +219,12 @@ ERRORS = [
     # Imports, bases and wrappers.
     (step("sqrt(abs(grad)) * grad", "", "«from math import sqrt¦»"), "remove the line"),
     (step("adam(grad)", "", "«from .parts import adam¦from parts import adam»"), None),
+    (step("adam(grad)", "", "«¦from parts import adam»"), None),
+    (step("grad / bias_correction(beta, step)", "", "«¦from common import bias_correction»"), None),
+    (step("adam(grad)", "", "«from common import adam¦from parts import adam»"), None),
+    (step("«parts.¦»adam(grad)", "", "«¦from parts import adam»"), "from parts import adam"),
+    (step("grad", "as_matrices()", "«¦from stacks import as_matrices»"), None),
+    ("«¦from stable_adamw import StableAdamW»\noptimizer Mine(StableAdamW):\n  pass\n", None),
     (step("adam(grad)", "", "from parts import «*¦adam»"), "names what it takes"),
     ("from «AdamW¦adamw» import AdamW\noptimizer Mine(AdamW):\n  pass\n", None),
     ("«optimizer Mine(torch.optim.Optimizer):¦optimizer Mine:»\n  update:\n    param -= grad\n", None),
@@ -235,6 +253,16 @@ SOUND = [
     rule("param += lr * grad if step % 2 == 1 else -2 * lr * grad"),
     rule("param = clamp(param - lr * grad, -0.01, 0.01)"),
     rule("z -= lr * grad\nparam = z", "state z = param"),
+    # Dual averaging, with a mean and with a sum, FTRL, and coin betting.
+    rule("m = lerp(m, grad, 1 / step)\nparam = -lr * sqrt(step) * sign(m) * max(abs(m) - wd, 0)"),
+    rule("m += grad\nv += grad ** 2\nparam = -lr * m / (sqrt(v) + eps)"),
+    rule("m += grad - (sqrt(v + grad ** 2) - sqrt(v)) / lr * param\nv += grad ** 2\nparam = -lr * m / (1 + sqrt(v))"),
+    rule("w -= grad * param\nm -= grad\nparam = m / (step + 1) * w", "state w = full(param, 1)"),
+    rule(SGD + "\nparam *= 2 / rms(param)"),
+    rule("against = grad * param < 0\nparam -= lr * grad * against / mean(against)"),
+    rule("x = param - lr * grad\nz = lerp(z, x, 1 / step)\nparam = x", "state z = param"),
+    rule("if is_on:\n  param -= lr * grad", "mode is_on = False\nmethod start:\n  is_on = True"),
+    step("(step ** -1) / 2 * grad"),
     rule(SGD + "\nm = lerp(m, param, 1 / step)"),
     step("c * grad", "option c: float | None = None\nrequire c is not None"),
     step("c * grad", "option c: float = 0\nrequire 1 / c > 1"),
@@ -275,6 +303,16 @@ def test_a_sound_rule_gets_no_warning(text):
 )
 def test_a_slip_is_not_taken_for_a_habit(text, words):
     assert words in diagnostics_of(text)[0].message
+
+
+@pytest.mark.parametrize(
+    ("first", "line", "expected"),
+    [("x > 0", "y = y + 2", [7, 6]), ("x", "y = y > 0", [1, 0]), ("x.shape[-1] > 1", "y = y + x", [4, -5])],
+)
+def test_a_truth_value_counts_as_a_number_from_round_to_round(first, line, expected):
+    function = f"def f(x):\n  y = {first}\n  for _ in range(3):\n    {line}\n  return y"
+    result, _ = run(checked(spec("param = f(grad)", MATRIX, function)), np.zeros((1, 2)), [[1.0, -2.0]])
+    np.testing.assert_equal(result, [expected])
 
 
 def test_a_transpose_is_suggested_only_where_it_would_fit():
