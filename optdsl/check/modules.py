@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
-from pathlib import PurePath
 
 from optdsl.check.advice import PYTHON_MODULES, to_import
 from optdsl.check.placement import check_placement
@@ -43,7 +42,7 @@ class Module:
 def load(source: Source, find: Finder, log: Log) -> list[Module]:
     """The spec's own module, and then every module that it needs."""
     loader = _Loader(find, log)
-    loader.load(PurePath(source.path).stem, source)
+    loader.load(source.module, source)
     return loader.modules
 
 
@@ -116,7 +115,7 @@ class _Loader:
 
 
 def sources_of(modules: Sequence[Module]) -> tuple[Source, ...]:
-    """The files as a built folder keeps them, side by side. If two have one name, the second gets a number."""
+    """The files as a built folder keeps them, side by side. If two have one name, the second gets an alias."""
     names: dict[Module, str] = {}
     taken = {each.name for each in modules}
     for module in modules:
@@ -125,13 +124,12 @@ def sources_of(modules: Sequence[Module]) -> tuple[Source, ...]:
         taken.add(names[module])
 
     def stored(module: Module) -> Source:
-        lines, path = module.source.text.split("\n"), module.source.path
+        lines = module.source.text.split("\n")
         for written, home in module.imports.items():
             if names[home] != home.name:
                 line, span = lines[written.span.line - 1], written.span
                 lines[span.line - 1] = line[: span.column - 1] + names[home] + line[span.end_column - 1 :]
-        is_renamed = names[module] != module.name
-        return Source(str(PurePath(path).with_stem(names[module])) if is_renamed else path, "\n".join(lines))
+        return replace(module.source, text="\n".join(lines)).imported_as(names[module])
 
     return tuple(map(stored, modules))
 

@@ -1,7 +1,6 @@
 """The pipeline: a checked program in, the files of its package out. Nothing is written here."""
 
 from dataclasses import replace
-from pathlib import PurePath
 
 from optdsl.backends.c import print_c
 from optdsl.backends.python.description import folders_of, print_rule
@@ -56,7 +55,7 @@ def generate(program: Program, spec_path: str) -> dict[str, str]:
         **_code(family_of(program)),
     }
     # With its sources inside, a later release can rebuild the folder.
-    files |= {f"spec/{PurePath(source.path).name}": without_header(source.text) for source in program.sources}
+    files |= {f"spec/{source.module}.opt": without_header(source.text) for source in program.sources}
     return {path: header(path, spec_path, program.sources) + text for path, text in files.items()}
 
 

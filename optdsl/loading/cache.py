@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
 
 def compiled(main: Source, find: Finder, *, with_files: bool = True) -> Compiled:
     """Compiles a spec, unless the cache has it. A spec with errors raises `SpecError`."""
-    key = hashlib.sha256(ascii((_COMPILER, main.path, main.text, with_files)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(ascii((_COMPILER, main, main.text, with_files)).encode()).hexdigest()[:32]
     name = f"spec-{key}.pickle.gz"
     # gzip's checksum catches a damaged entry before it is unpickled.
     with contextlib.suppress(OSError, EOFError, zlib.error, SpecError):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import hashlib
 import importlib.util
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
-from optdsl.common import output
+from optdsl.common import output, resources
 from optdsl.common.folders import process_folder
 from optdsl.diagnostics import SpecError
 from optdsl.diagnostics.source import Finder, Source
@@ -98,7 +100,7 @@ def finder_across(main: Source, sets: Sequence[Sequence[Source]]) -> Finder:
 
     def find(module: str, importer: Source) -> Source | None:
         files = (source for each in sets if importer == main or importer in each for source in each)
-        return next((source for source in files if Path(source.path).stem == module), None)
+        return next((source for source in files if source.module == module), None)
 
     return find
 
@@ -119,7 +121,21 @@ def sources_in(folder: Path) -> tuple[Source, ...]:
             f"{folder} is from an earlier optdsl, and can be opened only with the files that were built into "
             f"{folder / 'spec'}: restore them, or run 'optdsl build' on the original spec"
         )
-    return spec.sources
+    return tuple(map(_original_of, spec.sources))
+
+
+def _original_of(copy: Source) -> Source:
+    """A built folder's copy of a spec as its author wrote it. If that file has gone or changed, it has only its name."""
+    header, _, text = copy.text.partition("\n\n")
+    # The header has the path of the folder's main spec, from the root of a project that the folder is likely to be in.
+    label = Path(header.partition("# Spec: ")[2].partition("\n")[0])
+    name = Path(copy.path).name
+    homes = (*(each / label.parent for each in Path(copy.path).parents), resources.folder("specs"))
+    for path in (each / name for each in homes):
+        with contextlib.suppress(SpecError):
+            if os.path.isfile(path) and (found := read_source(path)).text == text:
+                return found
+    return Source(name, text)
 
 
 copyreg.pickle(_LoadedClass, _reduce)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import os
-import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -41,37 +39,23 @@ class Wrapper:
 
     def _compile(self, inner: Any) -> Any:
         sources, name = _sources_of(inner, self.name), inner.rule.name
-        outer, wrapped = _renamed(self.sources), _renamed(sources)
+        outer, wrapped = _importable(self.sources), _importable(sources)
         called, taken = (f"{name}_", f"{name} as {name}_") if name == self.name else (name, name)
-        imports = (
-            f"from {Path(outer[0].path).stem} import {self.name}\nfrom {Path(wrapped[0].path).stem} import {taken}\n"
-        )
+        imports = f"from {outer[0].module} import {self.name}\nfrom {wrapped[0].module} import {taken}\n"
         text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{called}]):\n    pass\n"
         main = Source(f"{self.name}[{name}].opt", text)
         try:
             return class_in(compiled(main, finder_across(main, [outer, wrapped])))
         except SpecError as failure:
-            raise SpecError(_in_own_files(each, main, self.sources[0]) for each in failure.diagnostics) from None
+            raise SpecError(_in_own_files(each, main, outer[0]) for each in failure.diagnostics) from None
 
 
 _applied: weakref.WeakKeyDictionary[type, dict[Wrapper, Any]] = weakref.WeakKeyDictionary()
-# The file that each renamed copy stands for. A nested class holds the copies that were made for its inner wrappers.
-_originals: dict[Source, Source] = {}
 
 
 def program_of(cls: type) -> Program:
     """The spec of a class that optdsl built."""
     return program_from(_sources_of(cls, "program_of"))
-
-
-def as_written(span: Span) -> Span:
-    """A place in the author's own file, given one in a wrapper's renamed copy or in a generated folder's copy."""
-    from optdsl.compiler.header import without_header
-
-    source = _original_of(span.source)
-    text = without_header(source.text)
-    shift = source.text.count("\n") - text.count("\n")
-    return replace(span, source=replace(source, text=text), line=span.line - shift, end_line=span.end_line - shift)
 
 
 def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
@@ -85,13 +69,13 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
 
 
 def _in_own_files(diagnostic: Diagnostic, main: Source, wrapper: Source) -> Diagnostic:
-    """Has an error name the author's files: not their renamed copies, and the wrapper's header in place of `main`."""
+    """Moves an error from `main`, which is in no file, to the wrapper's header."""
     from optdsl.syntax import parse, tree  # Only a faulty spec should pay for this import.
 
     def moved(span: Span) -> Span:
         if span.source == main:
             return next(each.name.span for each in parse(wrapper) if isinstance(each, tree.Optimizer))
-        return replace(span, source=_original_of(span.source))
+        return span
 
     call, note = diagnostic.called_from, diagnostic.note
     span = moved(diagnostic.span)
@@ -99,18 +83,7 @@ def _in_own_files(diagnostic: Diagnostic, main: Source, wrapper: Source) -> Diag
     return replace(diagnostic, span=span, called_from=call and moved(call), note=note)
 
 
-def _original_of(source: Source) -> Source:
-    """Undoes `_renamed`, and the numbers that a program gives to its files if several have one name."""
-    source = _originals.get(source, source)
-    unnumbered = re.sub(r"(_\d+)+\.opt$", ".opt", source.path)
-    is_numbered = not os.path.exists(source.path) and os.path.exists(unnumbered)
-    return replace(source, path=unnumbered) if is_numbered else source
-
-
-def _renamed(sources: Sequence[Source]) -> list[Source]:
-    """The sources, with a name for the first that is its alone, and that an import can spell."""
+def _importable(sources: Sequence[Source]) -> list[Source]:
+    """The sources, with an alias for the first that is its alone, and that an import can spell."""
     main, *imported = sources
-    digest = hashlib.sha256(main.text.encode()).hexdigest()[:8]
-    copy = Source(str(Path(main.path).with_name(f"spec_{digest}.opt")), main.text)
-    _originals[copy] = main
-    return [copy, *imported]
+    return [main.imported_as(f"spec_{hashlib.sha256(main.text.encode()).hexdigest()[:8]}"), *imported]

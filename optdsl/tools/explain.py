@@ -15,7 +15,6 @@ from optdsl.diagnostics import listing
 from optdsl.ir import Binding, Const, Expr, Level, Program, Reduce, Scope, Select, State, Var, Variant
 from optdsl.ir.printer import format_expr
 from optdsl.ir.sharing import scope_of
-from optdsl.loading.wrappers import as_written
 from optdsl.passes.family import family_of
 from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.schedule.printer import format_schedule
@@ -98,7 +97,7 @@ def _reduced(var: Var, unit: Unit) -> str:
         return "a value"
     written = {each.var for each in unit.checked.body if each.span == span and isinstance(each.value, Reduce)}
     names = (each.name for each in _bindings(unit.checked) if each.kind == "assignment" and each.value in written)
-    return next(names, f"{PurePath(as_written(span).source.path).name}:{as_written(span).line}")
+    return next(names, f"{PurePath(span.source.path).name}:{span.line}")
 
 
 def _state(costs: Costs) -> Iterator[str]:

@@ -14,7 +14,6 @@ from optdsl.common.tables import table
 from optdsl.common.views import Seen
 from optdsl.diagnostics import did_you_mean, listing
 from optdsl.interpret import Array, Fault, Observation, Record
-from optdsl.loading.wrappers import as_written
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -105,7 +104,7 @@ class Trace(Mapping[str, Any]):
         return "\n".join([*self._heading(), *table(rows, "><<><<"), *self._ending()])
 
     def _row(self, observation: Observation, record: Record) -> Row:
-        binding, span = observation.binding, as_written(observation.binding.value_span)
+        binding, span = observation.binding, observation.binding.value_span
         scope = binding.calls[-1].function if binding.calls else record.method or binding.rule
         value = self._converted(observation, record.seen)
         return Row(binding.name, scope, PurePath(span.source.path).name, span.line, observation.rounds, value)
@@ -142,7 +141,7 @@ class Trace(Mapping[str, Any]):
     def _cells(self, observation: Observation) -> tuple[str, ...]:
         row, binding = self._rows[observation], observation.binding
         is_given = binding.kind == "input" and row.name in ("param", "grad")
-        is_own = as_written(binding.value_span).source.path == self._program.sources[0].path
+        is_own = binding.value_span.source == self._program.sources[0]
         line = "" if is_given else str(row.line) if is_own else f"{row.file}:{row.line}"
         is_local = binding.calls and not binding.is_slot and not row.name.startswith(f"{row.scope}()")
         name = "  " * (len(binding.calls) * (binding.kind != "input")) + f"{row.scope}." * bool(is_local) + row.name

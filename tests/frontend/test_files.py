@@ -119,7 +119,8 @@ def test_a_file_may_have_the_name_of_one_that_a_bundled_spec_imports(tmp_path):
     mine = "from common import bias_correction\nfrom adam import Adam\n"
     mine += "optimizer Mine(Adam):\n    require bias_correction(lr)"
     program = analyse(write(tmp_path, mine=mine, common="def bias_correction(x): return x")).program
-    assert [Path(each.path).stem for each in program.sources] == ["mine", "common", "adam", "common_2", "parts"]
+    assert [each.module for each in program.sources] == ["mine", "common", "adam", "common_2", "parts"]
+    assert all(Path(each.path).is_file() for each in program.sources)
     assert run(program, 1.0, [1, -3]) == run(bundled("adam"), 1.0, [1, -3])
     assert program_from(program.sources) == program
 

@@ -1,13 +1,19 @@
 """A clash between a wrapper and its rule is shown in files that exist, on the lines that they have."""
 
+import importlib
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import optdsl
+from optdsl.cli import main
 from optdsl.frontend import analyse, read_source
 from optdsl.loading.wrappers import program_of
 from optdsl.optim import SGD
+from tests.support.catalogue import ROOT
 
 RULE = """\
 from helper import average
@@ -88,3 +94,35 @@ def test_a_file_keeps_its_name_beside_another_of_that_name(folder):
 
 def test_a_wrapper_may_have_the_name_of_its_rule(folder):
     assert [each.name for each in program_of(wrapper(folder, name="SGD")[SGD]).layers] == ["SGD", "SGD"]
+
+
+@pytest.mark.filterwarnings("ignore:.*never used")
+def test_a_built_rule_is_shown_in_the_file_that_it_was_built_from(folder, monkeypatch):
+    path = (folder / "rule.opt").rename(folder / "built_rule.opt")
+    main(["build", str(path), "-o", str(folder / "out")])
+    monkeypatch.syspath_prepend(folder / "out")
+    built, outer = importlib.import_module("built_rule").Rule, wrapper(folder, "option lr: float = 1")
+
+    def places(inner):
+        with pytest.raises(optdsl.SpecError) as caught:
+            outer[inner]
+        [clash] = caught.value.diagnostics
+        return {(each.source.path, each.line) for each in (clash.span, clash.note[0])}
+
+    assert places(built) == {(str(folder / "outer.opt"), 2), (str(path), 3)}
+    assert str(ROOT / "specs" / "sgd.opt") in dict(places(SGD))
+    path.write_text("")
+    assert ("built_rule.opt", 3) in places(built)
+
+
+@pytest.mark.slow
+def test_a_wrapped_class_knows_its_files_in_another_process(folder):
+    cls = optdsl.wrappers.EMA[wrapper(folder)[SGD]]
+    script = """
+import pickle, sys, optdsl
+program = optdsl.program_of(pickle.load(sys.stdin.buffer))
+print(*(each.span.source.path for x in program.variants for own in x.bindings.values() for each in own), sep="\\n")
+"""
+    paths = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(cls)).decode().splitlines()
+    assert {Path(each).name for each in paths if Path(each).is_file()} >= {"ema.opt", "outer.opt", "sgd.opt"}
+    assert {each for each in paths if not Path(each).is_file()} <= {"EMA[OuterSGD].opt"}
