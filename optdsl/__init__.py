@@ -36,7 +36,7 @@ _HOMES = {
     "register_tensor_type": "optdsl.runtime",
     "step_in_backward": "optdsl.runtime.integrations.in_backward",
 }
-_MODULES = ("checkpoint", "frameworks", "interpret", "optim", "wrappers")
+_MODULES = ("checkpoint", "frameworks", "interpret", "optim", "tracing", "wrappers")
 
 
 def __getattr__(name: str) -> Any:

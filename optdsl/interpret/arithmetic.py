@@ -70,3 +70,12 @@ REDUCTIONS: dict[str, Callable[[Array, int | None], Any]] = {
     "amax": lambda x, axis: np.max(x, axis, keepdims=axis is not None, initial=-np.inf),
     "amin": lambda x, axis: np.min(x, axis, keepdims=axis is not None, initial=np.inf),
 }
+
+
+def in_float32_range(x: Array) -> Array:
+    """Makes infinite what is too large for float32, and zero what is too small. The rest keeps all its digits."""
+    if x.dtype != np.float64:
+        return x
+    narrow = x.astype(np.float32)
+    is_lost = np.isinf(narrow) | ((narrow == 0) & (x != 0))
+    return np.where(is_lost, narrow, x) if is_lost.any() else x

@@ -9,7 +9,7 @@ import numpy as np
 from optdsl import ir
 from optdsl.common.views import Seen, by_neuron, neuron_shape, see, size_of
 from optdsl.interpret import matrices
-from optdsl.interpret.arithmetic import OPERATORS, REDUCTIONS, Array
+from optdsl.interpret.arithmetic import OPERATORS, REDUCTIONS, Array, in_float32_range
 from optdsl.interpret.indexed import indexed, normal
 from optdsl.interpret.matrices import Manner, Value
 
@@ -94,6 +94,7 @@ class Machine:
         self._shape = self._seen.shape
         self.is_empty = 0 in self._shape
         self._manner = manner or Manner()
+        self._overflows = self._manner.overflows and givens.get("machine_eps", 0) > np.finfo(np.float64).eps
         self._values: dict[ir.Var, Value] = {}
 
     def result(self, formula: ir.Formula) -> float | bool:
@@ -131,6 +132,8 @@ class Machine:
         if expr.type is ir.Type.TABLE:
             return np.asarray(self._compute(expr))
         value, shape = np.asarray(self._compute(expr)), _shape_at(expr.level, self._seen)
+        if self._overflows and isinstance(expr, ir.Op | ir.Reduce) and not expr.level.is_scalar:
+            value = in_float32_range(value)
         # Broadcasting is most of the time that a small array takes.
         return value if value.shape == shape else np.broadcast_to(value, shape)
 
@@ -160,12 +163,16 @@ class Machine:
             case ir.Loop():
                 return self._repeat(expr)
             case ir.Matrix():
-                return self._apply(expr)
+                return self._in_range(self._apply(expr))
             case ir.Select() if expr.test.level.is_scalar:
                 return self._typed(expr.then if self.value(expr.test) else expr.otherwise)
         operands = list(map(self._typed, ir.children(expr)))
         function = OPERATORS[expr.name] if isinstance(expr, ir.Op) else np.where
-        return matrices.rounded(function(*(each.data for each in operands)), operands, self._manner)
+        return self._in_range(matrices.rounded(function(*(each.data for each in operands)), operands, self._manner))
+
+    def _in_range(self, value: Value) -> Value:
+        is_limited = self._overflows and isinstance(value.data, np.ndarray)
+        return value._replace(data=in_float32_range(value.data)) if is_limited else value
 
     def _apply(self, node: ir.Matrix) -> Value:
         if ir.is_random_matrix(node):

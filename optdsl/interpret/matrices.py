@@ -22,10 +22,14 @@ class Chooser(Protocol):
 
 
 class Manner(NamedTuple):
-    """What the language leaves open. With `exact`, nothing is rounded to a narrower precision."""
+    """What the language leaves open. With `exact`, nothing is rounded to a narrower precision.
+
+    With `overflows`, the arrays of a parameter that is stepped in float32 overflow and underflow as that does.
+    """
 
     exact: bool = False
     choose: Chooser | None = None
+    overflows: bool = False
 
 
 def rounded(data: Any, operands: Sequence[Value], manner: Manner) -> Value:

@@ -125,7 +125,7 @@ def sources_in(folder: Path) -> tuple[Source, ...]:
 
 
 def _original_of(copy: Source) -> Source:
-    """A built folder's copy of a spec as its author wrote it. If that file has gone or changed, it has only its name."""
+    """The file that a built folder's spec was copied from. If that has gone or changed, the path is only its name."""
     header, _, text = copy.text.partition("\n\n")
     # The header has the path of the folder's main spec, from the root of a project that the folder is likely to be in.
     label = Path(header.partition("# Spec: ")[2].partition("\n")[0])

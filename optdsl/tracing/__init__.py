@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from optdsl.ir import Program
 from optdsl.loading.wrappers import program_of
 from optdsl.runtime.base import BaseOptimizer
 from optdsl.runtime.integrations.adapters import grad_scaler
+from optdsl.runtime.integrations.unwrapping import ours_in
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import max_grad_norm_of, one_limit
 from optdsl.tracing import ranks
@@ -23,8 +24,14 @@ from optdsl.tracing.result import Row, Trace
 __all__ = ["Row", "Trace", "trace"]
 
 
-def trace(optimizer: BaseOptimizer, param: Tensor) -> Trace:
-    """`optimizer.trace(param)`, which a spec's own method of that name may hide."""
+def trace(optimizer: Any, param: Tensor) -> Trace:
+    """As `optimizer.trace(param)`. It also works if a trainer's wrapper or a spec's own method hides that."""
+    if (ours := ours_in(optimizer)) is None:
+        raise TypeError(f"trace() takes an optimizer that optdsl built from a spec, not {type(optimizer).__name__}")
+    return _trace(ours, param)
+
+
+def _trace(optimizer: BaseOptimizer, param: Tensor) -> Trace:
     with optimizer._optdsl_lock, torch.no_grad():
         parts = _parts_of(optimizer)
         part, member = _find(parts, param)
@@ -95,11 +102,12 @@ def _run(program: Program, part: Part, member: Member, scale: float, skipped: st
     groups, copies = part.for_interpreter()
     own, options = copies[member], groups[member.number].options
     given = _options_of(program, options) | {"step": int(own.state.get("step", 0)) + 1}
-    interpret.run(program, groups, watch=lambda _, record: records.append(record), only=own, scale=scale)
+    run = partial(interpret.run, program, manner=interpret.Manner(overflows=True))
+    run(groups, watch=lambda _, record: records.append(record), only=own, scale=scale)
     if skipped:  # The values above show what it would have computed. Only its opening methods write.
         groups, copies = part.for_interpreter()
         own, options = copies[member], groups[member.number].options
-        interpret.run(program, groups, only=own, scale=math.nan)
+        run(groups, only=own, scale=math.nan)
     settings = interpret.settings_of(program, options)
     changing = [*(each.name for each in program.shared), *(each.name for each in program.options if each.is_mode)]
     stored = {name: settings[name] for name in changing if name.isidentifier()}

@@ -15,8 +15,6 @@ from optdsl.common.views import Seen
 from optdsl.diagnostics import did_you_mean, listing
 from optdsl.interpret import Array, Fault, Observation, Record
 
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
 
 @dataclass(frozen=True, eq=False)
 class Row:
@@ -54,7 +52,7 @@ class Trace(Mapping[str, Any]):
     ) -> None:
         self._program, self._records, self._scale, self._skipped = program, records, scale, skipped
         self._label, self._shape, self._step = label, tuple(param.shape), given["step"]
-        self._is_complex, self._is_narrow = param.is_complex(), param.dtype.to_real() != torch.float64
+        self._is_complex = param.is_complex()
         self._rows = {each: self._row(each, record) for record in records for each in _shown(record)}
         faults = [record.fault for record in records if record.fault]
         self._fault = max(faults, key=lambda fault: bool(fault.reaches), default=None)
@@ -118,7 +116,8 @@ class Trace(Mapping[str, Any]):
         return self._tensor(seen.undo(value) if level is ir.Level.ELEMENT else value)
 
     def _tensor(self, array: Array) -> Tensor:
-        tensor = torch.from_numpy(np.array(array, order="C"))
+        """Copies only if torch needs it, since many names have one value."""
+        tensor = torch.from_numpy(np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
         return torch.view_as_complex(tensor) if self._is_complex and tensor.is_floating_point() else tensor
 
     def _heading(self) -> Iterator[str]:
@@ -155,6 +154,8 @@ class Trace(Mapping[str, Any]):
             yield "<-- first not finite"
         if observation.binding.kind == "input":
             yield "before"
+        if observation.binding.kind == "merged":
+            yield "after the if"
         if not isinstance(observation.value, np.ndarray) or observation.binding.level is ir.Level.GROUP:
             return
         values = observation.counted
@@ -163,8 +164,6 @@ class Trace(Mapping[str, Any]):
         for word, found in (("NaN", np.isnan(values)), ("infinite", np.isinf(values))) if values.ndim else ():
             if found.any():
                 yield f"{found.sum():,} {word}"
-        if self._is_narrow and values.ndim and np.abs(values[np.isfinite(values)]).max(initial=0) > _LARGEST_FLOAT32:
-            yield "overflows float32"
 
 
 def _shown(record: Record) -> list[Observation]:
@@ -175,10 +174,12 @@ def _shown(record: Record) -> list[Observation]:
 
 def _statistics(values: Array) -> tuple[str, str]:
     """The root mean square and the range of the finite values."""
-    if not (values := values[np.isfinite(values)].astype(np.float64)).size:
+    is_finite = np.isfinite(values)
+    if not (values := values if is_finite.all() else values[is_finite]).size:
         return "", ""
-    peak = np.abs(values).max() or 1.0  # The squares themselves may overflow.
-    return f"{peak * np.sqrt(np.mean((values / peak) ** 2)):.4g}", f"{values.min():.4g} to {values.max():.4g}"
+    low, high = float(values.min()), float(values.max())
+    peak = max(-low, high) or 1.0  # The squares themselves may overflow.
+    return f"{peak * (np.linalg.norm(np.ravel(values / peak)) / values.size**0.5):.4g}", f"{low:.4g} to {high:.4g}"
 
 
 def _spelled(value: Any) -> str:

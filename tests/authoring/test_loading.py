@@ -107,7 +107,8 @@ def test_a_name_must_be_one_that_an_import_can_use(notebook):
 def test_dir_lists_the_public_names_and_the_interpreter_runs_without_torch():
     code = """if True:
         import sys, optdsl
-        assert {*optdsl.__all__, "checkpoint", "frameworks", "interpret", "optim", "wrappers"} == set(dir(optdsl))
+        modules = {"checkpoint", "frameworks", "interpret", "optim", "tracing", "wrappers"}
+        assert {*optdsl.__all__, *modules} == set(dir(optdsl))
         assert optdsl.interpret.step and "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

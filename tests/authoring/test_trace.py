@@ -255,10 +255,44 @@ def test_the_table_marks_the_first_value_that_is_not_finite():
     assert (trace.first_not_finite.name, trace.first_not_finite.line) == ("root", 14)
 
 
-def test_a_value_that_float32_cannot_hold_is_noted():
-    [param] = make_params([(2,)], torch.float32)
-    param.grad = torch.full((2,), 1e25)
-    assert re.search(r"exp_avg_sq .* overflows float32", str(optim.AdamW([param], backend="single").trace(param)))
+@pytest.mark.quick(dtype=[torch.float32], backend=["single"])
+@pytest.mark.parametrize("backend", ["single", "c"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        ("exp(grad) / (1 + exp(grad))", 100),
+        ("grad / (grad * grad) ** 0.5", 1e-30),
+        pytest.param("grad @ grad.T @ grad", 1e15, marks=pytest.mark.slow),
+    ],
+)
+def test_a_value_that_only_float32_spoils_is_marked(value, size, dtype, backend):
+    text = f"optimizer Far:\n  require param.ndim == 2\n  update:\n    u = {value}\n    param -= u"
+    [param] = make_params([(2, 2)], dtype)
+    param.grad = torch.tensor([[size, 1], [1, 1]], dtype=dtype)
+    trace = (optimizer := optdsl.loads(text)([param], backend=backend)).trace(param)
+    optimizer.step()
+    assert torch.equal(trace["param"].isfinite(), param.isfinite())
+    assert getattr(trace.first_not_finite, "name", None) == (None if dtype == torch.float64 else "u")
+
+
+def test_names_with_one_value_share_its_memory():
+    optimizer, param = mine()
+    trace = optimizer.trace(param)
+    assert trace.history("x")[0].data_ptr() == trace["grad"].data_ptr()
+    before = everything(optimizer)[1]
+    for row in (each for each in trace.rows if torch.is_tensor(each.value)):
+        row.value.zero_()
+    torch.testing.assert_close(everything(optimizer)[1], before, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_through_accelerate():
+    optimizer, param = mine()
+    prepared = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(optimizer)
+    trace = tracing.trace(prepared, param)
+    prepared.step()
+    torch.testing.assert_close(trace["param"].float(), param.detach())
 
 
 def test_lines_are_those_of_the_authors_files():
@@ -290,6 +324,8 @@ def test_refusals():
     optimizer, param = mine()
     with pytest.raises(ValueError, match="not one of the optimizer's parameters"):
         optimizer.trace(param.detach())
+    with pytest.raises(TypeError, match="not SGD"):
+        tracing.trace(torch.optim.SGD([param]), param)
     with pytest.raises(TypeError, match="not str"):
         optimizer.trace("w")
     with pytest.raises(RuntimeError, match=r"call first_step\(\)"):
