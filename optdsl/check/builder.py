@@ -100,9 +100,6 @@ class Builder:
     def bind(self, name: str, value: Expr, span: Span | None) -> Var:
         return value if isinstance(value, Var) else self.assign(name, value, span)
 
-    def record(self, binding: Binding) -> None:
-        self.side.bindings.append(replace(binding, guard=tuple((test.var, test.holds) for test in self.side.guard)))
-
     def known(self, expr: Expr) -> Expr:
         """Sees through names to a constant or the rank."""
         return self._known.get(expr, expr) if isinstance(expr, Var) else expr

@@ -112,6 +112,8 @@ class Context:
     strides: dict[str, None] = field(default_factory=dict)
     # For each rank, the calls of parts that the update makes, and whether it depends on the rank. Methods need both.
     found_by_update: dict[int, tuple[Reached, bool]] = field(default_factory=dict)
+    # The sides of each `if` around views that a parameter of each rank can take.
+    view_sides: dict[tuple[tree.If, int], list[tree.Block]] = field(default_factory=dict)
     # The reductions that are for each matrix only by being in a routine, each with a rank and the routine's call.
     unspoken_axes: list[tuple[Span, int, Span | None]] = field(default_factory=list)
 

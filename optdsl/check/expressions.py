@@ -78,8 +78,9 @@ class ExpressionElaborator(ABC):
         is_slot = is_tensor or any(self.is_declared(key, x) for x in (outline.states, outline.shared, outline.modes))
         calls, held = tuple(map(Call, frame.functions, frame.calls)), values.recorded(value)
         if key != "_" and " " not in name_at(key):  # The compiler's own names have a space.
-            self.builder.record(
-                Binding(name_at(key), kind, held, span, value_span or span, self.rule_name, calls, is_slot)
+            guard = tuple((test.var, test.holds) for test in self.builder.side.guard)
+            self.builder.side.bindings.append(
+                Binding(name_at(key), kind, held, span, value_span or span, self.rule_name, calls, is_slot, guard)
             )
 
     def value(self, node: tree.Expression, name: str | None = None) -> Value:

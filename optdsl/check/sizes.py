@@ -102,6 +102,7 @@ class Sizes:
         self._values: dict[Expr, list[Any]] = {}
         self._cases: dict[Expr, Cases] = {}
         self._equal: dict[tuple[Expr, Expr], Cases] = {}
+        self._simplest: dict[Expr, Expr] = {}
 
     def where(self, test: Expr) -> Cases:
         if test not in self._cases:
@@ -114,8 +115,10 @@ class Sizes:
         return cases
 
     def simplest(self, size: Expr) -> Expr:
-        plain = (ROWS, COLUMNS, ONE, op("min", ROWS, COLUMNS), op("max", ROWS, COLUMNS), *children(size)[-2:])
-        return next((each for each in plain if self.equal(each, size) == EVERY_CASE), size)
+        if (found := self._simplest.get(size)) is None:
+            plain = (ROWS, COLUMNS, ONE, op("min", ROWS, COLUMNS), op("max", ROWS, COLUMNS), *children(size)[-2:])
+            found = self._simplest[size] = next((x for x in plain if self.equal(x, size) == EVERY_CASE), size)
+        return found
 
     def values(self, size: Expr) -> list[Any]:
         if size not in self._values:

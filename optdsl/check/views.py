@@ -82,7 +82,9 @@ def ranks_after(context: Context, block: tree.Block, rank: int) -> set[int]:
 
 
 def _sides(context: Context, branch: tree.If, rank: int) -> list[tree.Block]:
-    with context.log.catching():
-        if isinstance(test := Elaborator(context, rank, VIEW).test(branch.test), Const):
-            return [branch.then if test.value else branch.otherwise]
-    return [branch.then, branch.otherwise]
+    both = [branch.then, branch.otherwise]
+    if (branch, rank) not in context.view_sides:
+        with context.log.catching():
+            test = Elaborator(context, rank, VIEW).test(branch.test)
+            context.view_sides[branch, rank] = [both[not test.value]] if isinstance(test, Const) else both
+    return context.view_sides.get((branch, rank), both)

@@ -372,9 +372,10 @@ def mapped(node: Node, change: Callable[[Any], Any]) -> Node:
 
 def walk(part: object) -> Iterator[Expression | Statement]:
     """Every node of a block, a statement or an expression, parents first."""
-    if isinstance(part, tuple):
-        for item in part:
-            yield from walk(item)
-    elif isinstance(part, Expression | Statement):
-        yield part
-        yield from walk(tuple(getattr(part, each.name) for each in fields(part)))
+    pending = [part]
+    while pending:
+        if isinstance(part := pending.pop(), tuple):
+            pending += reversed(part)
+        elif isinstance(part, (Expression, Statement)):
+            yield part
+            pending += [getattr(part, name) for name in reversed(part.__dataclass_fields__)]
