@@ -1,11 +1,14 @@
 """Reads specs as the editor has them: from its open buffers, and otherwise from disk."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
 from optdsl.common import resources
+from optdsl.diagnostics import SpecError
 from optdsl.diagnostics.source import Source
 from optdsl.frontend import find_on_disk, source_from_text
 
@@ -29,10 +32,22 @@ class Files:
 
     def modules(self, importer: Source) -> list[str]:
         """The names that can follow `from`."""
-        own = Path(os.path.realpath(importer.path))
-        opened = (path for path in map(Path, self._buffers) if path.parent == own.parent and path.suffix == ".opt")
-        paths = (*own.parent.glob("*.opt"), *opened, *resources.folder("specs").glob("*.opt"))
+        own = Path(importer.path)
+        folder = Path(os.path.realpath(own.parent))  # If the file itself is a link, its imports are beside the link.
+        opened = (path for path in map(Path, self._buffers) if path.parent == folder and path.suffix == ".opt")
+        paths = (*folder.glob("*.opt"), *opened, *resources.folder("specs").glob("*.opt"))
         return sorted({path.stem for path in paths if path.stem.isidentifier()} - {own.stem})
+
+    def importers(self, source: Source, names: Set[str]) -> list[Source]:
+        """The optimizers' files whose words suggest that they import one of these names from it, shortest first."""
+        found, wanted = [], {"optimizer", Path(source.path).stem}
+        for module in self.modules(source) if names else ():
+            with suppress(SpecError):
+                other = self.find(module, source)
+                words = set(re.findall(r"\w+", other.text)) if other else set()
+                if other and wanted <= words and names & words:
+                    found.append(other)
+        return sorted(found, key=lambda each: len(each.text))
 
     def _opened(self, path: str) -> Source | None:
         text = self._buffers.get(os.path.realpath(path))

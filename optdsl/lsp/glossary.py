@@ -141,5 +141,9 @@ IN_FUNCTIONS = ("return", "for", *(x for x in IN_OPTIMIZERS if x not in ("replac
 IN_EXPRESSIONS = ("if", "else", "and", "or", "not", "is", "in", "None", "True", "False")
 
 
+def inner_option(inner: str, name: str) -> Symbol:
+    return Symbol("option", f"{inner}.{name}", "An option of the rule that this wrapper wraps.")
+
+
 def keywords(*words: str) -> Symbols:
     return {word: KEYWORDS.get(word, Symbol("keyword", word)) for word in words}

@@ -1,6 +1,6 @@
 """Writes what hovering over a name shows, as Markdown."""
 
-from collections.abc import Iterable
+from os.path import realpath
 
 from optdsl.diagnostics import listing
 from optdsl.diagnostics.source import Span
@@ -12,11 +12,10 @@ def described(symbol: Symbol, levels: str = "") -> str:
     return "\n\n".join(filter(None, [f"```optdsl\n{symbol.code}\n```", levels, symbol.doc]))
 
 
-def levels_at(word: Span, programs: Iterable[Program]) -> str:
+def levels_at(word: Span, program: Program | None) -> str:
     """The level of the name that is read or assigned there, for each rank that reaches it. A call may differ too."""
     found: dict[int, set[Level]] = {}
-    programs = list(programs)
-    variants = [each for program in programs for block in (program, *program.methods) for each in block.variants]
+    variants = [each for block in (program, *program.methods) for each in block.variants] if program else []
     top = max((rank for each in variants for rank in each.bindings), default=0)
     for rank in range(top + 1):
         bindings = (x for each in variants if each.serves(rank) for x in each.bindings_at(rank))
@@ -34,12 +33,8 @@ def levels_at(word: Span, programs: Iterable[Program]) -> str:
 
 def _is_same(span: Span, word: Span) -> bool:
     """Only the places are compared, since the program may be that of a mended source."""
-    return (span.line, span.column, span.end_column, span.source.path) == (
-        word.line,
-        word.column,
-        word.end_column,
-        word.source.path,
-    )
+    is_there = (span.line, span.column, span.end_column) == (word.line, word.column, word.end_column)
+    return is_there and realpath(span.source.path) == realpath(word.source.path)
 
 
 def _ranks(ranks: list[int], top: int) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from optdsl.check.vocabulary import BUILTINS, GIVEN
+from optdsl.common.interface import IDLE
 from optdsl.diagnostics import SpecError
 from optdsl.diagnostics.source import Source, Span
 from optdsl.lsp import glossary
@@ -13,6 +14,7 @@ from optdsl.lsp.mending import mended, mending
 from optdsl.lsp.scopes import Scope
 from optdsl.lsp.symbols import Symbol, Symbols
 from optdsl.syntax import tree
+from optdsl.syntax.unfinished import words_of
 
 
 def symbol_at(cursor: Cursor, files: Files) -> Symbol | None:
@@ -28,6 +30,15 @@ def completions_at(cursor: Cursor, files: Files) -> Symbols:
         return _Lookup(cursor, files).completions()
     except SpecError:
         return {}
+
+
+def callers_at(cursor: Cursor, files: Files) -> list[Source]:
+    """Specs that may call the function that the cursor is in."""
+    source = cursor.word.span.source
+    try:
+        return files.importers(source, Scope(mended(source), cursor.start, mending(files.find)).ways_in())
+    except SpecError:
+        return []
 
 
 class _Lookup:
@@ -53,7 +64,7 @@ class _Lookup:
             case ["alias" | "report"]:
                 return None
             case [*_, owner, "."] if owner in self._inner():
-                return Symbol("option", f"{owner}.{name}", "An option of the rule that this wrapper wraps.")
+                return glossary.inner_option(owner, name)
         if (choices := self._choices()) is not None:
             return choices.get(name)
         if cursor.callee and cursor.following == "=" and cursor.texts[0] != "def":
@@ -112,9 +123,10 @@ class _Lookup:
                 return {name: glossary.AFTER["per"][name] for name in ("group", "optimizer")}
             case [*_, "(" | ",", "per", "="]:
                 return glossary.AFTER["per"]
+            case [*_, owner, "."] if owner in self._inner():
+                return self._inner_options(owner)
             case [*_, owner, "."]:
-                is_value = owner not in self._inner()
-                return glossary.OF_PARAM if owner == "param" else glossary.OF_MATRICES if is_value else {}
+                return glossary.OF_PARAM if owner == "param" else glossary.OF_MATRICES
         return None
 
     def _openings(self) -> Symbols:
@@ -132,7 +144,8 @@ class _Lookup:
         scope = self._scope
         local, declared = scope.assigned(self._cursor.word.span), scope.declared()
         given = dict(glossary.GIVEN)
-        if isinstance(scope.owner, tree.Function) and not scope.block:
+        is_idle = isinstance(scope.block, tree.Method) and scope.block.name.text == IDLE
+        if is_idle or (isinstance(scope.owner, tree.Function) and not scope.block):
             del given["grad"]
         # An option that the code assigns may take any level there.
         declared |= {
@@ -154,6 +167,14 @@ class _Lookup:
         if not isinstance(owner, tree.Optimizer) or not owner.inner:
             return {}
         return {owner.inner.text: replace(glossary.INNER, code=f"{owner.inner.text}()", places=(owner.inner.span,))}
+
+    def _inner_options(self, inner: str) -> Symbols:
+        """A wrapper's file doesn't say what it wraps, so these are `lr` and the options that it reads elsewhere."""
+        words = words_of(self._source)
+        triples = zip(words, words[1:], words[2:], strict=False)
+        read = (x for owner, dot, x in triples if (owner.text, dot.text, x.kind) == (inner, ".", "NAME"))
+        names = ("lr", *(each.text for each in read if each != self._cursor.word))
+        return {name: glossary.inner_option(inner, name) for name in names}
 
     def _arguments(self) -> Symbols:
         if (callee := self._cursor.callee) is None:

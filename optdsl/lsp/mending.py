@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 
-from optdsl.diagnostics import SpecError
+from optdsl.diagnostics import SpecError, limits
 from optdsl.diagnostics.source import Finder, Source
 from optdsl.syntax import parse
 from optdsl.syntax.unfinished import Statement, open_brackets, statements_of
@@ -23,6 +23,8 @@ def mended(source: Source) -> Source:
         try:
             parse(source)
         except SpecError as failure:
+            if len(failure.diagnostics) > limits.ERRORS:  # It is no spec, such as Python that was pasted to be ported.
+                break
             source = _replaced(source, [each.span.line for each in failure.diagnostics], tries)
         else:
             return source

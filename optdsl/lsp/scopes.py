@@ -47,6 +47,11 @@ class Scope:
             found.setdefault(key, symbols.of_declaration(statement)[statement.name.text])
         return found
 
+    def ways_in(self) -> set[str]:
+        """The function around this place, and those of its file that call it. Empty outside a function."""
+        functions = (each for each in self._module.definitions.values() if isinstance(each, tree.Function))
+        return {each.name.text for each in functions if self.owner in self._functions.reached(each)}
+
     def methods(self) -> Symbols:
         methods = (each for each in self._declarations if isinstance(each, tree.Method))
         return {each.name.text: symbols.of_method(each) for each in methods if each.name.text.isidentifier()}
@@ -67,10 +72,14 @@ class Scope:
         return found
 
     def assigned(self, word: Span) -> Symbols:
-        """The local names. Each leads to its last assignment above this statement, unless `word` is itself one."""
+        """The local names. Each leads to its last assignment on the way here, unless `word` is itself one."""
         code = self.block or (self.owner if isinstance(self.owner, tree.Function) else None)
-        names = [each for each in assigned(code.body if code else ()) if each.text.isidentifier()]
-        above = [each for each in names if each.span.line < self._start.line or each.span == word]
+        body, line = code.body if code else (), self._start.line
+        names = [each for each in assigned(body) if each.text.isidentifier()]
+        branches = (each for each in tree.flatten(body) if isinstance(each, tree.If))
+        not_taken = (each.then for each in branches if any(x.span.line == line for x in tree.flatten(each.otherwise)))
+        skipped = {name for side in not_taken for name in assigned(side)}
+        above = [each for each in names if (each.span.line < line and each not in skipped) or each.span == word]
         return {each.text: Symbol("value", each.text, "", (each.span,)) for each in (*reversed(names), *above)}
 
     @property

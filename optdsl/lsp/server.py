@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from pathlib import PurePath
 from threading import Event
 from typing import Any, TypeVar
 
@@ -13,15 +14,18 @@ from pygls.lsp.server import LanguageServer
 from optdsl.diagnostics import SpecError
 from optdsl.diagnostics.source import Span
 from optdsl.lsp.checking import Checker, OutdatedError, Problem
+from optdsl.lsp.cursor import Cursor
 from optdsl.lsp.documents import Document, Documents
 from optdsl.lsp.hover import described, levels_at
-from optdsl.lsp.lookup import completions_at, symbol_at
+from optdsl.lsp.lookup import callers_at, completions_at, symbol_at
 from optdsl.lsp.symbols import Kind
 from optdsl.syntax.formatter import format_source
 
 _Result = TypeVar("_Result")
 # Seconds without a change, after which the open specs are checked.
 _PAUSE = 0.15
+# How many specs that are not open a hover may check, to find a call of the function that it is in.
+_CLOSED_CALLERS = 2
 _KINDS: dict[Kind, types.CompletionItemKind] = {
     "module": types.CompletionItemKind.Module,
     "optimizer": types.CompletionItemKind.Class,
@@ -130,18 +134,22 @@ async def _hover(ls: Server, params: types.HoverParams) -> types.Hover | None:
     if symbol.kind in ("value", "state"):
         try:
             own = documents[params.text_document.uri]
-            levels = await ls.checking(_levels, ls.checker, own, documents, cursor.word.span)
+            levels = await ls.checking(_levels, ls.checker, own, documents, cursor)
         except OutdatedError:
             return None
     return types.Hover(_markdown(described(symbol, levels)), documents.range(cursor.word.span))
 
 
-def _levels(checker: Checker, own: Document, documents: Documents, word: Span) -> str:
-    """A function that its own file doesn't call has the levels that the other open specs give it."""
-    for group in ([own], [each for each in documents.values() if each is not own]):
-        programs = (checker.program_of(each.source, each.text, documents.files) for each in group if each.source)
-        if levels := levels_at(word, filter(None, programs)):
-            return levels
+def _levels(checker: Checker, own: Document, documents: Documents, cursor: Cursor) -> str:
+    """A function that its own file doesn't call has the levels that another spec's calls give it."""
+    word = cursor.word.span
+    if levels := levels_at(word, checker.program_of(word.source, own.text, documents.files)):
+        return levels
+    opened = {each.source: each.text for each in documents.values() if each.source and each is not own}
+    closed = [each for each in callers_at(cursor, documents.files) if each not in opened][:_CLOSED_CALLERS]
+    for source in (*opened, *closed):
+        if levels := levels_at(word, checker.program_of(source, opened.get(source, source.text), documents.files)):
+            return f"{levels}\n\nAs called from `{PurePath(source.path).name}`."
     return ""
 
 
@@ -179,8 +187,8 @@ def _formatting(ls: Server, params: types.DocumentFormattingParams) -> list[type
         return None
     if text == source.text:
         return []
-    lines = source.text.split("\n")
-    whole = documents.range(Span(source, 1, 1, len(lines), len(lines[-1]) + 1))
+    # It ends below the last line even if that has no line end. Neovim would otherwise save one more, blank line.
+    whole = documents.range(Span(source, 1, 1, source.text.removesuffix("\n").count("\n") + 2, 1))
     return [types.TextEdit(whole, text.replace("\n", "\r\n") if "\r\n" in document.text else text)]
 
 

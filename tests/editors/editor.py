@@ -21,7 +21,7 @@ def position_in(marked):
 
 def offset_of(text, position):
     starts = [0, *(each.end() for each in re.finditer("\r\n|\n|\r", text))]
-    start = starts[position.line]
+    start = starts[position.line] if position.line < len(starts) else len(text)
     return start + len(text[start:].encode("utf-16-le")[: 2 * position.character].decode("utf-16-le"))
 
 
@@ -76,10 +76,13 @@ class Editor:
     def completions(self, uri, marked):
         return self._wait(self.client.text_document_completion_async(types.CompletionParams(*self._at(uri, marked))))
 
-    def formatted(self, uri, text):
+    def edits(self, uri, text):
         self.write(uri, text)
         params = types.DocumentFormattingParams(types.TextDocumentIdentifier(uri), types.FormattingOptions(4, True))
-        for edit in self._wait(self.client.text_document_formatting_async(params)) or ():
+        return self._wait(self.client.text_document_formatting_async(params)) or ()
+
+    def formatted(self, uri, text):
+        for edit in self.edits(uri, text):
             text = text[: offset_of(text, edit.range.start)] + edit.new_text + text[offset_of(text, edit.range.end) :]
         return text
 

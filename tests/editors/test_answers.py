@@ -82,7 +82,7 @@ def cursor_in(marked, spec=SPEC):
 
 def levels(cursor):
     source = cursor.word.span.source
-    return levels_at(cursor.word.span, [CHECKER.program_of(source, source.text, FILES)]).replace("*", "")
+    return levels_at(cursor.word.span, CHECKER.program_of(source, source.text, FILES)).replace("*", "")
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,7 @@ def test_what_follows_from_a_broken_line_has_no_level():
         (SPEC, "option ‸weight_decay", "parts", "option weight_decay"),
         (SPEC, "size / ‸limit", "rule", "def limited("),
         (SPEC, "grad / ‸scale", "rule", "scale = rms("),
+        (SPEC, "grad * ‸scale", "rule", "scale = lr"),
         (SPEC, "‸largest = zero", "rule", "state largest"),
         (WRAPPER, "= ‸Inner()", "rule", "optimizer Half"),
         (WRAPPER, "‸Inner.lr", "rule", "optimizer Half"),
@@ -198,6 +199,9 @@ def test_a_name_leads_to_its_declaration(spec, marked, file, line):
         (SPEC, "\n\n\noptimizer => \n‸\noptimizer", "from def optimizer", "lr return"),
         (SPEC, "limited(x, limit=1): => limited(x, ‸", "", "lr x="),
         (WRAPPER, "keep, move = Inner() => In‸", "Inner param", "lr"),
+        (WRAPPER, "Inner.lr => Inner.‸", "lr", "T param"),
+        (WRAPPER, "Inner.lr => Inner.beta1 * Inner.be‸", "lr beta1", "be"),
+        (SPEC, "method reset:\n        zero = 0 => idle:\n        zero = ‸", "param largest", "grad"),
         (DERIVED, "Base]): => ‸", "Base Cautious", "rms"),
         (DERIVED, "option eps = 1e-6 => pin ‸", "lr betas amsgrad", "exp_avg"),
     ],
@@ -211,6 +215,16 @@ def test_completion_offers_what_can_stand_there(spec, marked, offered, absent):
 @pytest.mark.parametrize("marked", ["# Step ‸size", "No ‸larger", "1e-‸2", "0.99) => 0.‸"])
 def test_text_and_numbers_have_no_answers(marked):
     assert cursor_in(marked) is None
+
+
+def test_a_text_that_is_no_spec_is_not_mended_line_by_line():
+    assert mended(Source("pasted.opt", "x = = 1\n" * 60)).text == ""
+
+
+def test_a_linked_spec_is_offered_the_modules_beside_the_link(tmp_path):
+    (tmp_path / "beside.opt").touch()
+    (tmp_path / "link.opt").symlink_to(ROOT / "specs" / "adam.opt")
+    assert {"beside", "adam", "link"} & set(FILES.modules(read_source(tmp_path / "link.opt"))) == {"beside", "adam"}
 
 
 BUNDLED = sorted(path.stem for path in (ROOT / "specs").glob("*.opt"))
@@ -230,7 +244,7 @@ def test_each_name_that_the_checker_resolves_has_a_meaning_and_is_offered(name):
         if cursor.texts not in (["alias"], ["report"]) and cursor.texts[:1] != ["replaces"]:
             assert symbol_at(cursor, FILES), span
         if len(cursor.before) > 2 and cursor.following != "=" and cursor.texts[0] not in ("def", "option", "replaces"):
-            assert cursor.word.text in completions_at(cursor, FILES) or cursor.texts[-2:] == ["Inner", "."], span
+            assert cursor.word.text in completions_at(cursor, FILES), span
 
 
 @pytest.mark.quick(seed=[0, 1, 15, 30, 43])

@@ -160,6 +160,21 @@ def test_a_function_has_the_levels_of_its_open_callers(editor, uri, tmp_path):
     assert "Level: **element**" in editor.hover(mine, marked).contents.value
 
 
+def test_a_function_has_the_levels_of_a_caller_beside_it(editor, tmp_path):
+    (tmp_path / "bytes.opt").write_bytes(b"\xff")
+    (tmp_path / "rule.opt").write_text(CALLER)
+    marked = "def helper(x):\n    return ‸x\n" + SCALED.replace("2 * x", "x / helper(rms(x))")
+    shown = editor.hover((tmp_path / "mine.opt").as_uri(), marked).contents.value
+    assert "Level: **tensor**\n\nAs called from `rule.opt`." in shown
+
+
+def test_a_function_has_levels_when_it_is_imported_through_a_link(editor, uri, tmp_path):
+    (target := tmp_path / "target.opt").write_text(SCALED)
+    (tmp_path / "mine.opt").symlink_to(target)
+    editor.write(uri, CALLER)
+    assert "Level: **element**" in editor.hover(target.as_uri(), SCALED.replace("* x", "* ‸x")).contents.value
+
+
 def test_definition_leads_from_a_changed_option_to_the_bundled_base(editor, uri):
     place = editor.definition(uri, "from adam import Adam\noptimizer Mine(Adam):\n    option ‸eps = 1\n")
     assert place.uri == (ROOT / "specs" / "adam.opt").as_uri()
@@ -178,6 +193,12 @@ def test_formatting_keeps_the_line_ends_and_the_mark(editor, uri, mark, end):
     assert editor.formatted(uri, tidy.replace(" * ", "*").rstrip()) == tidy
     assert editor.formatted(uri, tidy) == tidy
     assert editor.formatted(uri, broken := tidy.replace(" * ", "* /")) == broken
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_formatting_replaces_whole_lines(editor, uri, end):
+    [edit] = editor.edits(uri, "def f(x):\n  return x" + end)
+    assert edit.range.end == types.Position(2, 0)
 
 
 def test_it_survives_a_crash_skips_stale_texts_and_imports_no_torch(tmp_path, uri):
