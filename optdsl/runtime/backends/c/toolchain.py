@@ -31,7 +31,10 @@ _NOT_STORED = "the C kernels could not be stored or loaded"
 # No -ffast-math: it breaks NaN handling, and can make the whole process flush subnormals. No contraction: a
 # loop's vector body and its tail must round alike.
 _ARITHMETIC = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
-_REQUIRED = ("-std=c11", "-O2", "-shared", *_ARITHMETIC, *(() if sys.platform == "win32" else ("-fPIC",)))
+# With wide vectors, gcc 12 can misalign a local that a leaf function reaches only through a pointer, and an aligned
+# store then crashes. The stack protector's call keeps any function that takes a local's address from being a leaf.
+_UNIX = () if sys.platform == "win32" else ("-fPIC", "-fstack-protector-strong")
+_REQUIRED = ("-std=c11", "-O2", "-shared", *_ARITHMETIC, *_UNIX)
 # GCC's flags for vectorising. Peeling a loop for alignment would make sums depend on addresses.
 _GCC: tuple[str, ...] = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
 # Scheduling puts other work between a root and the division that waits for it.
