@@ -29,7 +29,7 @@ def _hint(planner: Planner, branch: Branch, routes: Sequence[Route]) -> str:
     if any(each.as_written == branch for each in planner.taken):
         return "what reaches it was skipped"
     if planner.reaching(routes):
-        return "it rests on values or calls that no trial had"
+        return "it rests on values, calls or hardware that no trial had"
     program, given, bounded = planner.program, planner.request.options, planner.search
     search = Search(program, given, (), bounded.shapes, bounded.steps, bounded.work)
     # The fewer options change, the nearer it is to what the author runs.

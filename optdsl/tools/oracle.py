@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -22,6 +23,8 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5}
 # That may be more than a whole update. So a call may also add no more error to a weight than this share of the
 # tensor's largest move, and a few of the weight's own last places.
 _SHARE_OF_A_MOVE, _LAST_PLACES = 0.01, 4
+# So many runs on noisy inputs show what rounding can do. This much noise makes all 16-bit roundings fall anew.
+_NOISY_RUNS, _COARSE_NOISE = 4, 0.01
 
 
 def random(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -87,6 +90,7 @@ class Oracle:
     """Keeps the interpreter's own trajectory beside an optimizer's.
 
     The interpreter takes its options from each parameter group, unless `options` gives them. `watch` sees its runs.
+    With `noise`, a result may also stray as far as the rule takes it from inputs that are off by that share.
     """
 
     def __init__(
@@ -95,13 +99,15 @@ class Oracle:
         optimizer: torch.optim.Optimizer,
         options: Mapping[str, Any] | None = None,
         watch: interpret.Watch | None = None,
+        noise: float = 0,
     ) -> None:
         self.program, self.optimizer, self._options, self._watch = program, optimizer, options, watch
         self._lowers_precision = _lowers_precision(program)
+        self._noise, self._generator = noise, np.random.default_rng(0)
         self.values: dict[Tensor, Array] = {}
         self.states: dict[Tensor, dict[str, Any]] = {}
         self.shared: dict[int, dict[str, Any]] = {}  # Each group's shared states and modes.
-        # How far a parameter's "param", or a state of it, may stray because the rule has asked for bfloat16.
+        # How far a parameter's "param", or a state of it, may stray because of 16-bit work or of `noise`.
         self.slack: dict[tuple[Tensor, str], float] = defaultdict(float)
         # The error that each weight's moves since the last `resync` can account for.
         self.leeway: dict[Tensor, Any] = defaultdict(float)
@@ -149,11 +155,12 @@ class Oracle:
         if missing := [param for param in params if param not in self.values]:
             weights = self.weights()
             self.values |= {param: weights[param] for param in missing}
-        groups, exact = self._groups(), self._groups()
+        groups, before = self._groups(), self._groups()
         with (choices := Choices()).recording():
             getattr(self.optimizer, method or "step")()
         interpret.run(program, groups, method, manner=interpret.Manner(choose=choices), watch=self._watch)
-        for param, result in zip(params, (each for group in groups for each in group.params), strict=True):
+        results = _members(groups)
+        for param, result in zip(params, results, strict=True):
             self._allow_for_move(param, result)
             self.values[param] = result.value
             if result.state or param in self.states:
@@ -162,10 +169,30 @@ class Oracle:
         for number, group in enumerate(groups):
             settings = interpret.settings_of(program, group.options)
             self.shared[number] = {key: settings[key] for key in keys}
+
+        def rerun(start: list[interpret.Group], exact: bool = False) -> list[interpret.Parameter]:
+            copies = [interpret.Group(list(map(replace, each.params)), dict(each.options)) for each in start]
+            interpret.run(program, copies, method, manner=interpret.Manner(exact=exact, choose=choices))
+            return _members(copies)
+
         if self._lowers_precision:
-            interpret.run(program, exact, method, manner=interpret.Manner(exact=True, choose=choices))
-            for param, result in zip(params, (each for group in exact for each in group.params), strict=True):
-                self._allow_for_bfloat16(param, result.value, result.state)
+            self._allow_between(results, rerun(before, exact=True))
+        for _ in range(_NOISY_RUNS if self._noise else 0):
+            self._allow_between(results, rerun(self._noisy(before, self._noise)))
+            if self._lowers_precision:
+                nearby = self._noisy(before, _COARSE_NOISE)
+                self._allow_between(rerun(nearby), rerun(nearby, exact=True))
+
+    def _noisy(self, groups: list[interpret.Group], share: float) -> list[interpret.Group]:
+        """With noise on the gradients, and on the states that are arrays."""
+
+        def noisy(x: Any) -> Any:
+            return x * self._generator.normal(1, share, x.shape) if np.ndim(x) else x
+
+        def member(param: interpret.Parameter) -> interpret.Parameter:
+            return replace(param, grad=noisy(param.grad), state={key: noisy(x) for key, x in param.state.items()})
+
+        return [replace(group, params=list(map(member, group.params))) for group in groups]
 
     def _groups(self) -> list[interpret.Group]:
         groups, positions = [], count()
@@ -188,12 +215,17 @@ class Oracle:
         last_place = result.machine_eps * np.maximum(_sizes(old), _sizes(new))
         self.leeway[param] = self.leeway[param] + _SHARE_OF_A_MOVE * move + _LAST_PLACES * last_place
 
-    def _allow_for_bfloat16(self, param: Tensor, exact_param: Array, exact_state: Mapping[str, Any]) -> None:
-        """Allows a rule that asks for bfloat16 the error of its own rounding, which another order of a sum may flip."""
-        rounded = {"param": self.values[param], **self.states.get(param, {})}
-        for key, exact in {"param": exact_param, **exact_state}.items():
-            with np.errstate(invalid="ignore"):
-                self.slack[param, key] += 2 * scale_of(np.asarray(rounded[key]) - exact)
+    def _allow_between(self, results: list[interpret.Parameter], others: list[interpret.Parameter]) -> None:
+        """Allows twice the distance between results that differ by rounding, which another order of a sum may flip."""
+        for param, *pair in zip(params_of(self.optimizer), results, others, strict=True):
+            one, other = ({"param": each.value, **each.state} for each in pair)
+            for key, value in other.items():
+                with np.errstate(invalid="ignore"):
+                    self.slack[param, key] += 2 * scale_of(np.asarray(one[key]) - value)
+
+
+def _members(groups: list[interpret.Group]) -> list[interpret.Parameter]:
+    return [each for group in groups for each in group.params]
 
 
 def _lowers_precision(program: Program) -> bool:

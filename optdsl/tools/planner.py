@@ -24,6 +24,7 @@ _WIDE, _COMPACT = (3, 1031), (29, 37)
 # The most that a trial takes on unless it is told to: elements in one step, and steps that it can't skip.
 _MOST_WORK, _MOST_STEPS = 1_100_000, 5000
 _PRODUCTS_PER_ELEMENT = 256  # So many multiplications in a product of matrices take as long as one element's update.
+_FEW_STEPS = 3  # Of a costly trial: one to start the states, one that reads them, and one to show what that stored.
 _STEPS_AFTER = 2  # A branch may change only a state, which shows in the parameter later.
 
 
@@ -91,6 +92,14 @@ class Planner:
             return None
         return Trial(self.search.options, (_WIDE,), min(self._steps, 2))
 
+    def shortened(self, trial: Trial) -> Trial:
+        """A few steps of a costly trial, if those take all of its branches. A peer's error may need longer to grow."""
+        if self.request.steps or self._for_peer or trial.skipped:
+            return trial
+        short = replace(trial, steps=_FEW_STEPS)
+        is_enough = self._rehearsals.of(short).taken_in_time >= self._rehearsals.of(trial).taken_in_time
+        return short if is_enough else trial
+
     def _further(self, busiest: Trial) -> Iterator[Trial]:
         if any(each.method == IDLE for each in self.program.methods):
             yield replace(busiest, shapes=busiest.shapes * (1 + (len(busiest.shapes) == 1)), inputs=runs.SOME_IDLE)
@@ -117,7 +126,7 @@ class Planner:
                 shorter = [(*shape[:at], x - 1, *shape[at + 1 :]) for at, x in enumerate(shape) if x > SHORT_SIDE]
                 oblong = [(*shape[:-1], shape[-1] + 1)] * (len(set(shape[-2:])) < len(shape[-2:]))
                 shapes = self._trial(case.options, [shape, *shorter, *oblong]).shapes
-                yield replace(self._for_case(case), shapes=shapes)
+                yield self.shortened(replace(self._for_case(case), shapes=shapes))
 
     def reaching(self, routes: Sequence[Route]) -> Case | None:
         """A case that takes a branch, if the request allows one that is not too costly."""

@@ -32,6 +32,8 @@ from optdsl.tools.trials import Options
 
 # The most elements, and steps, that Triton's interpreter is given unless the command line asks for more.
 _INTERPRETED_ELEMENTS, _INTERPRETED_STEPS = 70_000, 50
+# The rounding error of a long sum in float32, as a share of each term.
+_FLOAT32_NOISE = 3e-6
 
 
 class Verifier:
@@ -41,7 +43,7 @@ class Verifier:
         self._rehearsals = Rehearsals(program, self._steps, device)
         self._verdicts = Counter[bool]()
         self._hazards: set[runs.Inputs] = set()
-        self._has_climbed = False
+        self._has_climbed = self._has_magnified = False
         # By implementation: the branches that its trials have taken, and what has chosen those trials.
         self._taken: dict[str, set[Branch]] = defaultdict(set)
         self._planners: dict[str, Planner] = {}
@@ -51,7 +53,7 @@ class Verifier:
         self._planners |= dict.fromkeys(backends, planner)
         for trial in self._runnable(planner):
             for backend in backends:
-                self._try_backend(backend, trial)
+                self._try_backend(backend, planner.shortened(trial) if self._is_interpreted(backend) else trial)
         kernels = [each for each in backends if each not in ("single", "foreach")]
         if kernels and not self._verdicts[False] and (long_rows := planner.of_long_rows()):
             print(paint(f"With {long_rows.described(planner.usual)}:", "bold"), flush=True)
@@ -113,10 +115,13 @@ class Verifier:
                 self._hazards.add(inputs)
                 yield f"on {inputs.text}, {fault}"
 
+    def _is_interpreted(self, backend: str) -> bool:
+        return backend == "triton" and self._device.type == "cpu"
+
     def _try_backend(self, backend: str, trial: Trial) -> None:
         is_large = not self._request.shapes and sum(map(math.prod, trial.shapes)) > _INTERPRETED_ELEMENTS
         is_long = trial.steps - trial.skipped > max(self._steps, _INTERPRETED_STEPS)
-        if backend == "triton" and self._device.type == "cpu" and (is_large or is_long):
+        if self._is_interpreted(backend) and (is_large or is_long):
             _skip(f"triton: its interpreter is slow; {'--shape' if is_large else '--steps'} makes it try this")
             return
         self._judge(backend, partial(self._backend_difference, backend, trial))
@@ -139,7 +144,12 @@ class Verifier:
         print(f"  {line}", flush=True)
 
     def _oracle(
-        self, name: str, trial: Trial, optimizer: torch.optim.Optimizer, options: Options | None = None
+        self,
+        name: str,
+        trial: Trial,
+        optimizer: torch.optim.Optimizer,
+        options: Options | None = None,
+        noise: float = 0,
     ) -> Oracle:
         """One that notes the branches which this implementation is compared on."""
         taken = self._taken[name]
@@ -150,12 +160,12 @@ class Verifier:
 
         # Watching takes time, so it is left out where there is nothing new to see.
         is_new = not taken >= self._rehearsals.of(trial).taken
-        return Oracle(only_branches(self._program), optimizer, options, note if is_new else None)
+        return Oracle(only_branches(self._program), optimizer, options, note if is_new else None, noise)
 
-    def _backend(self, backend: str, trial: Trial, dtype: torch.dtype) -> Oracle:
+    def _backend(self, backend: str, trial: Trial, dtype: torch.dtype, noise: float = 0) -> Oracle:
         params = params_for(trial, dtype, self._device)
         optimizer = class_of(self._program)(params, **trial.options, **choosing(self._program, backend))
-        return self._oracle(backend, trial, optimizer)
+        return self._oracle(backend, trial, optimizer, noise=noise)
 
     def _backend_difference(self, backend: str, trial: Trial) -> str | None:
         # Unusual values may be beyond float32, through no fault of a back end.
@@ -165,9 +175,20 @@ class Verifier:
             assert isinstance(oracle.optimizer, GeneratedOptimizer)
             if detour := next((each for each in oracle.optimizer.plan() if each.backend != backend), None):
                 return f"{detour.backend} ran in its place, because {detour.reason}"
-            if fault := first_difference(oracle, kind, trial, TOLERANCE[dtype]):
+            fault = first_difference(oracle, kind, trial, TOLERANCE[dtype])
+            if fault and not (dtype == torch.float32 and self._is_magnified(backend, trial, fault)):
                 return f"in {str(dtype).removeprefix('torch.')}, {fault}"
         return None
+
+    def _is_magnified(self, backend: str, trial: Trial, fault: str) -> bool:
+        """Whether the rule itself turns float32's rounding into such a difference. Its author is then told, once."""
+        oracle = self._backend(backend, trial, torch.float32, _FLOAT32_NOISE)
+        if first_difference(oracle, set_grads, trial, TOLERANCE[torch.float32]):
+            return False
+        if not self._has_magnified:
+            self._has_magnified = True
+            console.warning(f"the rule magnifies rounding errors, so back ends may differ in float32: {fault}")
+        return True
 
     def _sparse_difference(self, backend: str, trial: Trial) -> str | None:
         oracle = self._backend(backend, trial, torch.float64)

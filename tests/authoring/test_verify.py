@@ -267,6 +267,30 @@ def test_only_a_rule_that_squares_a_side_gets_short_rows():
     assert adamw.of_long_rows() is None
 
 
+def test_a_costly_trial_is_shortened_only_if_it_keeps_its_branches():
+    def steps(condition, request=None):
+        program = analyse(source_from_text(rule(f"if {condition}:\n    {DESCENT}"), "rule.opt")).program
+        planner = Planner(program, request or Request({}), Rehearsals(program, 10, torch.device("cpu")))
+        return planner.shortened(planner.usual).steps
+
+    assert [steps("step > 1"), steps("step > 2"), steps("step > 1", Request({}, steps=10))] == [3, 10, 10]
+
+
+def test_a_difference_that_the_rule_magnifies_is_a_warning(verify):
+    status, output = verify("param -= lr * grad * sin(1e4 * rms(grad) * grad)", flags="--backend single --steps 1")
+    assert status == 0
+    assert output.count("the rule magnifies rounding errors") == 1
+
+
+def test_a_back_end_that_is_wrong_only_in_float32_fails(verify, monkeypatch):
+    tanh = torch.Tensor.tanh
+    monkeypatch.setattr(torch.Tensor, "tanh", lambda x: tanh(x) * (1.0005 if x.dtype == torch.float32 else 1))
+    status, output = verify("size = tanh(grad)\nparam -= lr * (size + grad)", "state size = zeros(param)")
+    assert status == 1
+    assert "FAILED  single: in float32, step 1, state 'size'" in output
+    assert "magnifies" not in output
+
+
 def test_a_long_wait_shows_in_a_log(monkeypatch):
     lines, shown = [], threading.Event()
     monkeypatch.setattr(console, "REMINDER_SECONDS", 0.001)
@@ -282,3 +306,9 @@ def test_a_bundled_spec_passes_against_torch(peer, capsys):
     spec = str(ROOT / "specs" / f"{peer.lower()}.opt")
     flags = f"--backend single --shape 5x7 --shape 9 --against torch.optim:{peer}".split()
     assert main(["verify", spec, *flags]) == 0, capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", SPECS, ids=repr)
+def test_a_bundled_spec_passes(spec, capsys):
+    assert main(["verify", spec.stem, "--backend", "c"]) == 0, capsys.readouterr().out
