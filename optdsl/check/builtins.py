@@ -1,5 +1,6 @@
 """Elaborates calls of the built-in functions."""
 
+import math
 from functools import partial, reduce
 
 from optdsl.check import indexed, neurons, sharing
@@ -11,6 +12,7 @@ from optdsl.ir import REDUCTIONS, Broadcast, Const, Expr, IsNew, Level, Matrix, 
 from optdsl.syntax import tree
 
 Arguments = dict[str, tree.Expression]
+_NO_ORDER = "'norm' is Euclidean, and takes no order: the others are sum(abs(x)) and amax(abs(x))"
 
 
 def call_builtin(
@@ -92,7 +94,7 @@ def _is_new(elaborator: ExpressionElaborator, call: tree.Call, argument: tree.Ex
 
 
 def _reduction(elaborator: ExpressionElaborator, call: tree.Call, name: str, arguments: Arguments) -> Expr:
-    axes = _axes(elaborator, arguments.get("axis"))
+    axes = _axes(elaborator, name, arguments.get("axis"))
     if _is_per_tensor(arguments) and axes != (None,):
         raise error(arguments["axis"].span, "a reduction over the whole tensor has no axis", "leave out one of the two")
     value = elaborator.real(arguments["x"])
@@ -136,9 +138,11 @@ def _check_condition(elaborator: ExpressionElaborator, call: tree.Call, level: L
         raise error(call.span, message, "reduce before the 'if'; to count some elements, reduce where(c, x, 0)")
 
 
-def _axes(elaborator: ExpressionElaborator, node: tree.Expression | None) -> tuple[int | None, ...]:
+def _axes(elaborator: ExpressionElaborator, name: str, node: tree.Expression | None) -> tuple[int | None, ...]:
     if node is None or _is_none(node):
         return (None,)
+    if name == "norm" and isinstance(node, tree.Literal) and isinstance(node.value, str):
+        raise error(node.span, "this argument is an axis, which must be -1 or -2", _NO_ORDER)
     known = [
         elaborator.builder.known(elaborator.expr(x)) for x in (node.items if isinstance(node, tree.Tuple) else (node,))
     ]
@@ -150,8 +154,12 @@ def _axes(elaborator: ExpressionElaborator, node: tree.Expression | None) -> tup
         match known:
             case [Const(0.0 | 1.0 as axis)]:
                 advice = f"axes count from the end: a matrix's axis {axis:g} is axis={axis - 2:g}"
-            case [Const(2.0)]:
-                advice += "; 'norm' is Euclidean, and takes no order"
+            case [Const(0.0), Const(1.0)]:
+                advice = "axes count from the end: a matrix's are axis=(-2, -1)"
+            case [Const(1.0), Const(2.0), *_]:
+                advice = "for every axis but the first, write per=neuron"
+        if name == "norm" and known in ([Const(1.0)], [Const(2.0)], [Const(math.inf)]):
+            advice += f"; {_NO_ORDER}"
         raise error(node.span, "this argument is an axis, which must be -1 or -2", advice)
     elaborator.need_axis(axes[-1], f"axis={axes[-1]}", node.span)
     return tuple(axes)

@@ -165,6 +165,7 @@ class ExpressionElaborator(ABC):
         if axis < 0 or self.rank is None or self.place is VIEW:
             return axis
         self.context.top_rank = max(self.context.top_rank, axis + 3)
+        self.shapes.counts_from_batch |= self.rank > 2
         return axis - self.rank if axis >= self.rank - 2 >= 0 else axis
 
     def settled(self, value: Expr, span: Span) -> Expr:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from optdsl.check.advice import PYTHON_MODULES, to_import
+from optdsl.check.bundled import import_of
 from optdsl.check.placement import check_placement
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import Log, did_you_mean, error, limits
@@ -88,6 +89,8 @@ class _Loader:
                     module.renamed[alias.text] = name.text
                 if home and name.text not in home.definitions:
                     advice = to_import(name.text) or did_you_mean(name.text, home.definitions)
+                    if import_of(name.text) == f"from {statement.module.text} import {name.text}":
+                        advice = "rename that file: it hides the bundled one of the same name"
                     raise error(name.span, f"{home.source.path} does not define '{name.text}'", advice)
 
     def _imported(self, name: tree.Name, importer: Source) -> Module:

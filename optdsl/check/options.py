@@ -122,7 +122,9 @@ def _setting(node: tree.Expression, field: Field) -> Setting:
             node = tree.Literal(node.span, CONSTANTS[name.text] * (1 if name is node else -1))
     if not isinstance(node, tree.Literal):
         advice = "write a number, True, False, None or a choice in quotes"
-        if isinstance(node, tree.Name) and node.text.islower() and node.text not in ("true", "false", "none"):
+        if isinstance(node, tree.Name) and node.text.lower() in ("true", "false", "none"):
+            advice = f"write {node.text.capitalize()}"
+        elif isinstance(node, tree.Name) and node.text.islower():
             advice += f"; to follow another option, add 'default {field.name} = {node.text}'"
         raise error(node.span, f"the value of '{field.name}' must be written out", advice)
     value = node.value

@@ -49,7 +49,19 @@ def _in_call(name: str, arguments: list[tree.Expression]) -> tuple[str, str] | N
                 return f"this is always {high:g}", "give the lower bound first: clamp(x, min, max)"
         case "max" | "min", tree.Call(callee=tree.Name(text="abs")), tree.Literal(value=-1 | -2 as axis):
             return f"this compares each element with {axis}", f"to reduce, write a{name}(x, axis={axis})"
+        case ("zeros" | "randn", _) | ("full", _, _) if _is_size(arguments[0]):
+            advice = "give it a value of that shape: param, mean(param, axis=-1) for rows, or axis=-2 for columns"
+            return f"this is one number, since '{name}' copies the shape of its argument", advice
     return None
+
+
+def _is_size(node: tree.Expression) -> bool:
+    match node:
+        case tree.Subscript(owner=tree.Attribute(name=tree.Name(text="shape" | "own_shape"))):
+            return True
+        case tree.Literal(value=int(count)):
+            return count > 1
+    return isinstance(node, tree.Attribute) and node.name.text == "numel"
 
 
 def _unreached_ranks(block: tree.Block, ranks: set[int], log: Log) -> None:

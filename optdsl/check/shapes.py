@@ -29,6 +29,7 @@ class Shapes:
         self._sizes, self._builder, self._static = sizes, builder, static
         self.known: dict[Var, Sides] = {}
         self.gaps: dict[Expr, Cases] = {}
+        self.counts_from_batch = False  # Whether a size's axis was counted from the front, at a rank above 2.
 
     @property
     def in_force(self) -> Cases:
@@ -187,6 +188,8 @@ class Shapes:
         if count := self._too_large(sizes, wrong):
             limited = f"min({count}, param.shape[-2], param.shape[-1])"
             remedy = f"{count} may exceed one of them: wherever it is a size, write {limited}"
+        elif self.counts_from_batch:
+            remedy = "above rank 2 those are param.shape[-2] and param.shape[-1], and not axes 0 and 1"
         advice = f"the parameter is a {kind} matrix of R rows and C columns"
         return error(span, message, f"{advice}; {remedy}" if remedy else advice)
 

@@ -34,6 +34,13 @@ from optdsl.ir import (
 from optdsl.syntax import tree
 
 _STORAGE = ("precise", "wide", "flat")
+_REDUCED = {
+    Level.TENSOR: "mean({})",
+    Level.NEURON: "mean({}, per=neuron)",
+    Level.MATRIX: "mean({}, axis=(-2, -1))",
+    Level.ROW: "mean({}, axis=-1)",
+    Level.COLUMN: "mean({}, axis=-2)",
+}
 
 
 class NewCall(Exception):
@@ -251,18 +258,9 @@ class StateElaborator(descent.DescentElaborator):
             raise AlreadyReported
         if not level.covers(value.level):
             message = f"this has one value per {value.level}, but state '{slot}' has one per {level}"
-            raise error(self.widened[slot], message, _reduce_to(level))
+            model = _REDUCED.get(join(level, value.level), "{}").format("param")
+            advice = f"reduce it, as in {_REDUCED[level].format('x')}, or declare the state with zeros({model})"
+            raise error(self.widened[slot], message, advice)
         if value.level is not level:
             return Store(slot, self.builder.assign(slot, Broadcast(value, level), None, "", guard), guard)
         return Store(slot, self.builder.bind(slot, value, None), guard)
-
-
-def _reduce_to(level: Level) -> str:
-    reduction = {
-        Level.TENSOR: "mean(x)",
-        Level.NEURON: "mean(x, per=neuron)",
-        Level.MATRIX: "mean(mean(x, axis=-1), axis=-2)",
-        Level.ROW: "mean(x, axis=-1)",
-        Level.COLUMN: "mean(x, axis=-2)",
-    }[level]
-    return f"reduce it, as in {reduction}, or declare the state with zeros(param)"

@@ -111,7 +111,8 @@ def computable(value: Value, span: Span) -> Expr:
     if value.field:
         raise error(span, f"'{value.field.name}' is pinned to None", "use it only where it 'is not None'")
     if value.setting is None:
-        raise error(span, "None is not a number", "only an option can be None; start a state from zeros(param)")
+        advice = "only an option can be None; start a state from zeros(param), under an 'if' if it is not always needed"
+        raise error(span, "None is not a number", advice)
     raise error(span, "a string is not a number", "a string can only be compared with a choice option")
 
 

@@ -273,6 +273,8 @@ def _as_declarations(block: tree.Block, is_guarded: bool = False) -> tree.Block:
 def _target(node: tree.Expression) -> tree.Name:
     if not isinstance(node, tree.Name):
         advice = "write 'name = value'; to change some elements, use where(condition, new, old)"
+        if isinstance(node, tree.Attribute):
+            advice = "leave out '.data'" if node.name.text == "data" else f"write {node.name.text} alone"
         raise error(node.span, "only a plain name can be assigned", advice)
     return node
 
@@ -292,7 +294,7 @@ def _several(span: Span, comment: str, targets: tree.Expression, value: tree.Exp
         if isinstance(value, tree.Attribute) and value.name.text == "shape":
             advice = "take each size alone: param.shape[-2], param.shape[-1]"
         elif isinstance(value, tree.Name):
-            advice += "; the members of a tuple option have their names already"
+            advice += "; for a tuple option, remove this line: its members have their names already"
         raise error(value.span, f"there are {len(names)} on the left of '=', and {len(items)} on the right", advice)
     held = [tree.Name(name.span, f"new {name.text}") for name in names]
     pairs = [*zip(held, items, strict=True), *zip(names, held, strict=True)]

@@ -143,7 +143,8 @@ def _for_assert(tokens: list[Token]) -> Advice:
     test = _items(_spelled(tokens))[0]
     if test.startswith("(") and test.endswith(")") and _is_balanced(test[1:-1]):
         test = _items(test[1:-1])[0]
-    test = test or "..."
+    test = re.sub(r"\bgrad\.(?=(ndim|shape|numel)\b)", "param.", test) or "..."
+    test = re.sub(r"\b(?:len\((?:param|grad)\.shape\)|(?:param|grad)\.dim\(\))", "param.ndim", test)
     under_if = f"put the lines that need it under 'if {test}:'"
     if re.search(_READS_TENSOR, test):
         return "a step can't stop on what a tensor holds", under_if

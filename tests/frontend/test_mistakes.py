@@ -28,6 +28,8 @@ MATRIX = "require param.ndim == 2"
 SGD = "\nparam -= lr * grad"
 AVERAGE = "m = lerp(m, grad, 0.1)\n"
 SVD = "u, _s, w = svd(grad)\n"
+LEFT = "left += grad @ grad.T\nparam -= lr * left @ grad"
+FACTORED = "r += mean(grad ** 2, {})\nparam -= lr * grad / sqrt(r)"
 BETAS = "param -= beta1 * beta2 * grad"
 PRESET = f'if betas != "none":\n  {BETAS}'
 DERIVED = "from adamw import AdamW\nfrom cautious import Cautious\n"
@@ -75,6 +77,9 @@ WARNINGS = [
     (rule(AVERAGE + "v += grad ** 2\nparam -= lr * m / (sqrt(«m¦v») + eps)"), "state 'v' is kept up to date"),
     (rule("«n¦m» = beta * m + grad\nparam -= lr * «n¦m»"), "never assigned"),
     (rule("«p = param¦»\n«p¦param» -= lr * grad"), "never changes 'param'"),
+    # A size in place of a shape.
+    (rule(FACTORED.format(""), MATRIX + "\nstate r = zeros(«param.shape[0]¦mean(param, axis=-1)»)"), None),
+    (rule(FACTORED.format(""), "state r = full(«param.numel¦param», 1)"), "is one number"),
     # What becomes of the weights.
     (step("grad / (1 - beta ** «(step - 1)¦step»)"), "divides by zero in the first update"),
     (step("grad / bias_correction(beta, step« - 1¦»)", "", "from common import bias_correction"), "divides by zero"),
@@ -192,6 +197,21 @@ ERRORS = [
     (step("grad / norm(grad, «axis=1¦axis=-1»)", MATRIX), None),
     (step("grad / norm(grad, «axis=0¦axis=-2»)", MATRIX), None),
     (step("grad / norm(grad«, 2¦»)"), "takes no order"),
+    (step("grad / «norm(grad, 1)¦sum(abs(grad))»"), "sum(abs(x))"),
+    (step("grad / «norm(grad, inf)¦amax(abs(grad))»"), "amax(abs(x))"),
+    (step("grad / norm(grad«, 'fro'¦»)"), "takes no order"),
+    (step("grad / rms(grad, «axis=(1, 2, 3)¦per=neuron»)"), None),
+    (step("grad / rms(grad, «axis=(0, 1)¦axis=(-2, -1)»)", MATRIX), None),
+    (rule("param«.data¦» -= lr * grad"), "leave out '.data'"),
+    (rule("«self.¦»" + AVERAGE + "param -= lr * m"), "write m alone"),
+    (
+        rule("«beta1, beta2 = betas¦»\n" + BETAS, "option betas: (beta1: float, beta2: float) = (1, 1)"),
+        "remove this line",
+    ),
+    (step("grad * flag", "option flag: bool = «false¦False»"), "write False"),
+    (step("grad", "«assert grad.ndim == 2¦require param.ndim == 2»"), None),
+    (step("grad", "«assert len(param.shape) == 2¦require param.ndim == 2»"), None),
+    (step("grad", "«assert grad.dim() == 2¦require param.ndim == 2»"), None),
     (step("grad / rms(grad«, keepdims=True¦»)"), "leave it out"),
     (step("grad / «max¦amax»(grad, axis=-1)", MATRIX), None),
     (step("min(grad, «float('inf')¦inf»)"), None),
@@ -216,6 +236,20 @@ ERRORS = [
     (rule(SVD + "param -= lr * u @ w«¦.T»", MATRIX), "'.T' missing"),
     (rule("u, s, w = svd(grad)\nparam -= «u @ s¦(u * s)» @ w.T", MATRIX), "x * row"),
     (step("(grad @ grad.T) «*¦@» grad", MATRIX), "a matrix product is '@'"),
+    (step("grad @ q @ q.T", "require param.ndim >= 2\nstate q = randn(param.shape[«1¦-1»], rank)"), "not axes 0 and 1"),
+    (rule(LEFT, "require param.ndim >= 2\nstate left = eye(param.shape[«0¦-2»])"), "not axes 0 and 1"),
+    (
+        rule(FACTORED.format("axis=-1"), MATRIX + "\nstate r = «zeros(param.shape[0])¦zeros(mean(param, axis=-1))»"),
+        None,
+    ),
+    (rule(FACTORED.format("axis=-2"), MATRIX + "\nstate r = «0¦zeros(mean(param, axis=-2))»"), None),
+    (
+        rule(
+            FACTORED.format("axis=(-2, -1)"), "require param.ndim > 2\nstate r = «0¦zeros(mean(param, axis=(-2, -1)))»"
+        ),
+        None,
+    ),
+    (rule(FACTORED.format("per=neuron"), "require param.ndim > 2\nstate r = «0¦zeros(mean(param, per=neuron))»"), None),
     # Imports, bases and wrappers.
     (step("sqrt(abs(grad)) * grad", "", "«from math import sqrt¦»"), "remove the line"),
     (step("adam(grad)", "", "«from .parts import adam¦from parts import adam»"), None),
@@ -313,6 +347,18 @@ def test_a_truth_value_counts_as_a_number_from_round_to_round(first, line, expec
     function = f"def f(x):\n  y = {first}\n  for _ in range(3):\n    {line}\n  return y"
     result, _ = run(checked(spec("param = f(grad)", MATRIX, function)), np.zeros((1, 2)), [[1.0, -2.0]])
     np.testing.assert_equal(result, [expected])
+
+
+def test_a_file_that_hides_a_bundled_one_is_named(tmp_path):
+    (tmp_path / "parts.opt").write_text("def mine(x):\n  return x\n")
+    with pytest.raises(SpecError, match="rename that file: it hides the bundled one"):
+        analyse(source_from_text(step("adam(grad)", "", "from parts import adam"), str(tmp_path / "mine.opt")))
+
+
+def test_a_missing_transpose_is_not_blamed_on_the_axes():
+    text = rule(LEFT.replace("grad.T", "grad"), "require param.ndim >= 2\nstate left = eye(param.shape[0])")
+    [error] = diagnostics_of(text)
+    assert "'.T' missing" in error.advice
 
 
 def test_a_transpose_is_suggested_only_where_it_would_fit():
