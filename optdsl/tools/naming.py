@@ -51,6 +51,8 @@ def _file_named(name: str) -> Path:
     for path in bundled:
         if folded(path.stem) == folded(name):
             return path
+    if os.path.isdir(name):
+        raise error(whole_file(name), "this is a folder", f"name its specs, as in {Path(name, '*.opt')}")
     advice = suggestion(name, [path.stem for path in (*bundled, *sorted(Path().glob("*.opt")))])
     raise error(whole_file(name), f"there is no {own} here, and no bundled spec has this name", advice)
 

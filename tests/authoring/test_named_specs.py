@@ -56,6 +56,7 @@ def test_a_package_that_was_built_by_name_says_how_to_build_it_again(run):
     [
         ("check adamww", 1, "Did you mean 'adamw'"),
         ("check adamw.opt", 1, "adamw.opt: error: can't read this file"),
+        ("check own", 1, "name its specs, as in own/*.opt"),
         ("check 'ema[adamw'", 1, "check its brackets"),
         ("check 'ema[]'", 1, "check its brackets"),
         ("check 'ema[own/plain]'", 1, "a path can't go with brackets"),
