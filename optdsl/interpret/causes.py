@@ -1,6 +1,7 @@
 """Follows each element that is not finite back to the operation that first made it so."""
 
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from optdsl import ir
 from optdsl.interpret.arithmetic import Array
 from optdsl.interpret.machine import Machine
 from optdsl.interpret.matrices import Value
+from optdsl.ir.printer import format_expr
 
 
 class CauseFinder(Machine):
@@ -25,6 +27,7 @@ class CauseFinder(Machine):
         self._origins: dict[Hashable, int] = {}
         self._rounds: dict[ir.Var, int] = {}  # Of the loops that are running, by their counters.
         self.foreign: set[int] = set()  # The causes that are totals, which another parameter has spoilt.
+        self.examples: dict[int, str] = {}  # For a cause that is arithmetic: that, with the numbers of one element.
 
     def cause(self, expr: ir.Expr) -> Any:
         """An array that broadcasts to the shape of the value."""
@@ -71,8 +74,12 @@ class CauseFinder(Machine):
                 sides = self._passed_on(then, expr), self._passed_on(otherwise, expr)
                 return np.where(self._operand(test, expr.level), *sides)
         inherited, infinity_given = self._inherited(expr)
-        is_meant = np.isinf(data) & infinity_given
-        return np.where(is_bad, np.where(inherited, inherited, np.where(is_meant, 0, self._origin(expr))), 0)
+        is_new = is_bad & (inherited == 0) & ~(np.isinf(data) & infinity_given)
+        if isinstance(expr, ir.Op) and is_new.any():
+            operands = (np.broadcast_to(self._operand(each, expr.level), is_new.shape) for each in expr.operands)
+            numbers = tuple(ir.Const(float(f"{each[is_new][0]:.3g}")) for each in operands)
+            self.examples[self._origin(expr)] = format_expr(replace(expr, operands=numbers))
+        return np.where(is_new, self._origin(expr), np.where(is_bad, inherited, 0))
 
     def _passed_on(self, operand: ir.Expr, to: ir.Expr) -> Array:
         return self._aligned(np.asarray(self.cause(operand)), operand.level, to.level)

@@ -42,6 +42,7 @@ class Fault:
     reaches: tuple[str, ...]  # `param`, and the states, that it spoils.
     is_foreign: bool  # Whether it comes from another parameter, through a total.
     is_given: bool  # Whether it was so before the block ran.
+    example: str | None = None  # The operation that made it so, with the numbers of one element.
 
     def __str__(self) -> str:
         binding = self.observation.binding
@@ -49,6 +50,7 @@ class Fault:
         if self.is_given:
             return f"{what} before {f'{self.method}()' if self.method else 'the step'}"
         place = f"line {binding.value_span.line} of {PurePath(binding.value_span.source.path).name}"
+        place += f", from {self.example}" * bool(self.example)
         return f"{what} on {place}" + ", through a total that another parameter spoils" * self.is_foreign
 
 
@@ -148,4 +150,4 @@ class Watcher(CauseFinder):
         name, causes = first.binding.name, first.causes & reaching or first.causes
         is_given = first.binding.kind == "input" and (name in self._slots or name in self._settings)
         reaches = tuple(slot for slot, own in spoilt.items() if own & causes)
-        return Fault(first, method, reaches, causes <= self.foreign, is_given)
+        return Fault(first, method, reaches, causes <= self.foreign, is_given, self.examples.get(min(causes)))

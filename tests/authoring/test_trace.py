@@ -251,7 +251,8 @@ def test_the_table_marks_the_first_value_that_is_not_finite():
     assert lines[3].split() == ["grad", "(2,)", "3.536", "-4", "to", "3", "before"]
     [marked] = (each for each in lines if "<--" in each)
     assert marked.split()[:3] == ["14", "root", "(2,)"] and marked.endswith("1 NaN")
-    assert lines[-1] == "The first value that is not finite is 'root', on line 14 of <spec>. It reaches 'param'."
+    ending = "is 'root', on line 14 of <spec>, from sqrt(-0.707). It reaches 'param'."
+    assert lines[-1] == f"The first value that is not finite {ending}"
     assert (trace.first_not_finite.name, trace.first_not_finite.line) == ("root", 14)
 
 

@@ -225,13 +225,14 @@ AVERAGE = "state m = zeros(param)"
 def test_nan_on_ordinary_values_fails(verify):
     status, text = verify("m = lerp(m, grad, 0.1)\nroot = sqrt(m)\nparam -= lr * root", AVERAGE)
     assert status == 1
-    assert "FAILED  the rule: step 1, 'root' is NaN on line 6 of rule.opt, which spoils the parameter" in text
+    assert "FAILED  the rule: step 1, 'root' is NaN on line 6 of rule.opt, from sqrt(-0.122)," in text
+    assert "which spoils the parameter" in text
 
 
 def test_a_state_that_is_not_finite_fails(verify):
     status, text = verify("m += log(grad)\nparam -= lr * where(m > 0, grad, 0)", AVERAGE)
     assert status == 1
-    assert "'m' is NaN on line 5 of rule.opt, which spoils state 'm'" in text
+    assert "'m' is NaN on line 5 of rule.opt, from log(-1.22), which spoils state 'm'" in text
 
 
 def test_nan_that_only_a_method_makes_names_the_method(verify):

@@ -126,7 +126,8 @@ def test_a_fault_is_followed_through_the_rounds_of_a_loop():
             return x
     """
     fault = record_of(spec("param -= shrunk(grad)", "require param.ndim == 2", functions)).fault
-    assert (str(fault), fault.observation.rounds) == ("'x' is infinite on line 5 of mine.opt", (2,))
+    assert str(fault) == "'x' is infinite on line 5 of mine.opt, from (-20300000.0) / 0.0"
+    assert fault.observation.rounds == (2,)
 
 
 def test_an_input_is_named_as_such_and_a_first_value_by_its_line():
