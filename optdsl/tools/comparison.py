@@ -1,6 +1,6 @@
 """Finds the first place at which an optimizer parts from the interpreter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -13,14 +13,23 @@ from optdsl.tools.oracle import Oracle, error_allowed, params_of
 from optdsl.tools.runs import Trial
 from optdsl.tracing.arrays import as_array
 
+# The rounding error of a long sum in float32, as a share of each term.
+_FLOAT32_NOISE = 3e-6
+
 
 def first_difference(
-    oracle: Oracle, kind: SetGrads, trial: Trial, tolerance: float, is_peer: bool = False
+    oracle: Oracle,
+    kind: SetGrads,
+    trial: Trial,
+    tolerance: float,
+    is_peer: bool = False,
+    excuse: Callable[[str], None] | None = None,
 ) -> str | None:
     """Steps both on the same gradients, and describes the first step, and state, in which they differ.
 
     A back end is held to every state, and each step starts from its values. A peer keeps its own course, and
-    is held to the states, and the keys of its group, that it has under the same name.
+    is held to the states, and the keys of its group, that it has under the same name. With `excuse`, a
+    difference that the rule itself could make of float32's rounding is passed to that, and the run goes on.
     """
     params, [group] = params_of(oracle.optimizer), oracle.optimizer.param_groups
     options = {each.name: group[each.name] for each in oracle.program.options if each.name in group}
@@ -45,16 +54,25 @@ def first_difference(
             expected = np.asarray(value if is_number else 0, np.float64)
             if is_number and (how := _difference(as_array(group[key]), expected, error_allowed(expected, tolerance))):
                 return f"{place}, the group's '{key}': {how}"
-        # The largest tensors come first, as they are the most like real ones.
-        for param in sorted(oracle.values, key=Tensor.numel, reverse=True):
-            for key, actual, expected in _pairs(oracle, param, is_peer):
-                is_weight = key == "param" and not is_peer
-                error = (
-                    oracle.weight_error_allowed(param, tolerance) if is_weight else error_allowed(expected, tolerance)
-                )
-                if how := _difference(actual, expected, error + oracle.slack[param, key]):
-                    what = "the parameter itself" if key == "param" else f"state '{key}'"
-                    return f"{place}, {what}, for a parameter of shape {tuple(param.shape)}: {how}"
+        if (fault := _in_tensors(oracle, tolerance, is_peer)) and excuse:
+            oracle.allow_for_noise(_FLOAT32_NOISE)
+            if not _in_tensors(oracle, tolerance, is_peer):
+                excuse(f"{place}, {fault}")
+                continue
+        if fault:
+            return f"{place}, {fault}"
+    return None
+
+
+def _in_tensors(oracle: Oracle, tolerance: float, is_peer: bool) -> str | None:
+    """The largest tensors come first, as they are the most like real ones."""
+    for param in sorted(oracle.values, key=Tensor.numel, reverse=True):
+        for key, actual, expected in _pairs(oracle, param, is_peer):
+            is_weight = key == "param" and not is_peer
+            error = oracle.weight_error_allowed(param, tolerance) if is_weight else error_allowed(expected, tolerance)
+            if how := _difference(actual, expected, error + oracle.slack[param, key]):
+                what = "the parameter itself" if key == "param" else f"state '{key}'"
+                return f"{what}, for a parameter of shape {tuple(param.shape)}: {how}"
     return None
 
 

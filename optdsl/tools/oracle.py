@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5}
 _SHARE_OF_A_MOVE, _LAST_PLACES = 0.01, 4
 # So many runs on noisy inputs show what rounding can do. This much noise makes all 16-bit roundings fall anew.
 _NOISY_RUNS, _COARSE_NOISE = 4, 0.01
+
+_Results = list[interpret.Parameter]
 
 
 def random(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -86,11 +88,17 @@ def error_allowed(expected: Array, tolerance: float) -> Array:
     return np.asarray(tolerance * (scale_of(expected) + _sizes(expected)))
 
 
+class _Call(NamedTuple):
+    method: str | None
+    before: list[interpret.Group]
+    choices: Choices
+    results: _Results
+
+
 class Oracle:
     """Keeps the interpreter's own trajectory beside an optimizer's.
 
     The interpreter takes its options from each parameter group, unless `options` gives them. `watch` sees its runs.
-    With `noise`, a result may also stray as far as the rule takes it from inputs that are off by that share.
     """
 
     def __init__(
@@ -99,15 +107,14 @@ class Oracle:
         optimizer: torch.optim.Optimizer,
         options: Mapping[str, Any] | None = None,
         watch: interpret.Watch | None = None,
-        noise: float = 0,
     ) -> None:
         self.program, self.optimizer, self._options, self._watch = program, optimizer, options, watch
         self._lowers_precision = _lowers_precision(program)
-        self._noise, self._generator = noise, np.random.default_rng(0)
+        self._generator = np.random.default_rng(0)
         self.values: dict[Tensor, Array] = {}
         self.states: dict[Tensor, dict[str, Any]] = {}
         self.shared: dict[int, dict[str, Any]] = {}  # Each group's shared states and modes.
-        # How far a parameter's "param", or a state of it, may stray because of 16-bit work or of `noise`.
+        # How far a parameter's "param", or a state of it, may stray because of 16-bit work or of noise.
         self.slack: dict[tuple[Tensor, str], float] = defaultdict(float)
         # The error that each weight's moves since the last `resync` can account for.
         self.leeway: dict[Tensor, Any] = defaultdict(float)
@@ -169,19 +176,23 @@ class Oracle:
         for number, group in enumerate(groups):
             settings = interpret.settings_of(program, group.options)
             self.shared[number] = {key: settings[key] for key in keys}
-
-        def rerun(start: list[interpret.Group], exact: bool = False) -> list[interpret.Parameter]:
-            copies = [interpret.Group(list(map(replace, each.params)), dict(each.options)) for each in start]
-            interpret.run(program, copies, method, manner=interpret.Manner(exact=exact, choose=choices))
-            return _members(copies)
-
+        self._last_call = _Call(method, before, choices, results)
         if self._lowers_precision:
-            self._allow_between(results, rerun(before, exact=True))
-        for _ in range(_NOISY_RUNS if self._noise else 0):
-            self._allow_between(results, rerun(self._noisy(before, self._noise)))
-            if self._lowers_precision:
-                nearby = self._noisy(before, _COARSE_NOISE)
-                self._allow_between(rerun(nearby), rerun(nearby, exact=True))
+            self._allow_between([(results, self._rerun(before, exact=True))])
+
+    def allow_for_noise(self, share: float) -> None:
+        """Lets the last call's results stray as far as the rule takes them from inputs that are off by this share."""
+        before, results, runs = self._last_call.before, self._last_call.results, range(_NOISY_RUNS)
+        self._allow_between([(results, self._rerun(self._noisy(before, share))) for _ in runs])
+        if self._lowers_precision:
+            nearby = (self._noisy(before, _COARSE_NOISE) for _ in runs)
+            self._allow_between([(self._rerun(each), self._rerun(each, exact=True)) for each in nearby])
+
+    def _rerun(self, start: list[interpret.Group], exact: bool = False) -> _Results:
+        copies = [interpret.Group(list(map(replace, each.params)), dict(each.options)) for each in start]
+        manner = interpret.Manner(exact=exact, choose=self._last_call.choices)
+        interpret.run(self.program, copies, self._last_call.method, manner=manner)
+        return _members(copies)
 
     def _noisy(self, groups: list[interpret.Group], share: float) -> list[interpret.Group]:
         """With noise on the gradients, and on the states that are arrays."""
@@ -215,16 +226,16 @@ class Oracle:
         last_place = result.machine_eps * np.maximum(_sizes(old), _sizes(new))
         self.leeway[param] = self.leeway[param] + _SHARE_OF_A_MOVE * move + _LAST_PLACES * last_place
 
-    def _allow_between(self, results: list[interpret.Parameter], others: list[interpret.Parameter]) -> None:
-        """Allows twice the distance between results that differ by rounding, which another order of a sum may flip."""
-        for param, *pair in zip(params_of(self.optimizer), results, others, strict=True):
-            one, other = ({"param": each.value, **each.state} for each in pair)
-            for key, value in other.items():
+    def _allow_between(self, pairs: Sequence[tuple[_Results, _Results]]) -> None:
+        """Allows twice the most that results differ by through rounding, which another order of a sum may flip."""
+        for at, param in enumerate(params_of(self.optimizer)):
+            values = [[{"param": each[at].value, **each[at].state} for each in pair] for pair in pairs]
+            for key in values[0][0]:
                 with np.errstate(invalid="ignore"):
-                    self.slack[param, key] += 2 * scale_of(np.asarray(one[key]) - value)
+                    self.slack[param, key] += 2 * max(scale_of(np.asarray(a[key]) - b[key]) for a, b in values)
 
 
-def _members(groups: list[interpret.Group]) -> list[interpret.Parameter]:
+def _members(groups: list[interpret.Group]) -> _Results:
     return [each for group in groups for each in group.params]
 
 

@@ -32,8 +32,6 @@ from optdsl.tools.trials import Options
 
 # The most elements, and steps, that Triton's interpreter is given unless the command line asks for more.
 _INTERPRETED_ELEMENTS, _INTERPRETED_STEPS = 70_000, 50
-# The rounding error of a long sum in float32, as a share of each term.
-_FLOAT32_NOISE = 3e-6
 
 
 class Verifier:
@@ -144,12 +142,7 @@ class Verifier:
         print(f"  {line}", flush=True)
 
     def _oracle(
-        self,
-        name: str,
-        trial: Trial,
-        optimizer: torch.optim.Optimizer,
-        options: Options | None = None,
-        noise: float = 0,
+        self, name: str, trial: Trial, optimizer: torch.optim.Optimizer, options: Options | None = None
     ) -> Oracle:
         """One that notes the branches which this implementation is compared on."""
         taken = self._taken[name]
@@ -160,12 +153,12 @@ class Verifier:
 
         # Watching takes time, so it is left out where there is nothing new to see.
         is_new = not taken >= self._rehearsals.of(trial).taken
-        return Oracle(only_branches(self._program), optimizer, options, note if is_new else None, noise)
+        return Oracle(only_branches(self._program), optimizer, options, note if is_new else None)
 
-    def _backend(self, backend: str, trial: Trial, dtype: torch.dtype, noise: float = 0) -> Oracle:
+    def _backend(self, backend: str, trial: Trial, dtype: torch.dtype) -> Oracle:
         params = params_for(trial, dtype, self._device)
         optimizer = class_of(self._program)(params, **trial.options, **choosing(self._program, backend))
-        return self._oracle(backend, trial, optimizer, noise=noise)
+        return self._oracle(backend, trial, optimizer)
 
     def _backend_difference(self, backend: str, trial: Trial) -> str | None:
         # Unusual values may be beyond float32, through no fault of a back end.
@@ -175,20 +168,15 @@ class Verifier:
             assert isinstance(oracle.optimizer, GeneratedOptimizer)
             if detour := next((each for each in oracle.optimizer.plan() if each.backend != backend), None):
                 return f"{detour.backend} ran in its place, because {detour.reason}"
-            fault = first_difference(oracle, kind, trial, TOLERANCE[dtype])
-            if fault and not (dtype == torch.float32 and self._is_magnified(backend, trial, fault)):
+            excuse = self._warn_of_rounding if dtype == torch.float32 else None
+            if fault := first_difference(oracle, kind, trial, TOLERANCE[dtype], excuse=excuse):
                 return f"in {str(dtype).removeprefix('torch.')}, {fault}"
         return None
 
-    def _is_magnified(self, backend: str, trial: Trial, fault: str) -> bool:
-        """Whether the rule itself turns float32's rounding into such a difference. Its author is then told, once."""
-        oracle = self._backend(backend, trial, torch.float32, _FLOAT32_NOISE)
-        if first_difference(oracle, set_grads, trial, TOLERANCE[torch.float32]):
-            return False
+    def _warn_of_rounding(self, fault: str) -> None:
         if not self._has_magnified:
             self._has_magnified = True
             console.warning(f"the rule magnifies rounding errors, so back ends may differ in float32: {fault}")
-        return True
 
     def _sparse_difference(self, backend: str, trial: Trial) -> str | None:
         oracle = self._backend(backend, trial, torch.float64)

@@ -283,9 +283,11 @@ def test_a_difference_that_the_rule_magnifies_is_a_warning(verify):
     assert output.count("the rule magnifies rounding errors") == 1
 
 
-def test_a_back_end_that_is_wrong_only_in_float32_fails(verify, monkeypatch):
-    tanh = torch.Tensor.tanh
-    monkeypatch.setattr(torch.Tensor, "tanh", lambda x: tanh(x) * (1.0005 if x.dtype == torch.float32 else 1))
+@pytest.mark.parametrize("calls", [1, 1000])
+def test_a_back_end_that_is_wrong_only_in_float32_fails(verify, monkeypatch, calls):
+    """Even if it is wrong just once, as in a race, and by a few times the tolerance."""
+    tanh, factors = torch.Tensor.tanh, iter([1.0001] * calls)
+    monkeypatch.setattr(torch.Tensor, "tanh", lambda x: tanh(x) * (next(factors, 1) if x.dtype == torch.float32 else 1))
     status, output = verify("size = tanh(grad)\nparam -= lr * (size + grad)", "state size = zeros(param)")
     assert status == 1
     assert "FAILED  single: in float32, step 1, state 'size'" in output
