@@ -102,21 +102,27 @@ def _in_views(views: Sequence[View[ir.Formula]], outer: tuple[Claim, ...]) -> It
 
 def has_size_bound(route: Route, least: int) -> bool:
     """Whether a branch's own test reads a size, and an option or a number above `least`."""
-    nodes = _nodes_of(route.variant, [route.claims[-1][0]])
+    nodes = nodes_of(route.variant, [route.claims[-1][0]])
     bounds = (x for x in nodes if isinstance(x, ir.OptionValue | ir.Const) and x.type is ir.Type.REAL)
-    is_static = all(each.level.is_scalar and not isinstance(each, ir.Load | ir.Shared) for each in nodes)
     reads_size = any(isinstance(each, ir.Given) and each.is_size and each.name != "own_ndim" for each in nodes)
-    return is_static and reads_size and any(isinstance(x, ir.OptionValue) or x.value > least for x in bounds)
+    return (
+        is_foreseeable(nodes) and reads_size and any(isinstance(x, ir.OptionValue) or x.value > least for x in bounds)
+    )
+
+
+def is_foreseeable(nodes: Sequence[ir.Expr]) -> bool:
+    """Whether these read no array and no state."""
+    return all(each.level.is_scalar and not isinstance(each, ir.Load | ir.Shared) for each in nodes)
 
 
 def counted_to(program: ir.Program, route: Route, options: Options) -> list[int]:
     """The numbers in a branch's test, if that reads a state which no gradient or weight affects, such as a counter."""
     if route.variant is None:
         return []
-    nodes = _nodes_of(route.variant, [route.claims[-1][0]])
+    nodes = nodes_of(route.variant, [route.claims[-1][0]])
     slots = {x.slot for x in nodes if isinstance(x, ir.Load)} | {x.name for x in nodes if isinstance(x, ir.Shared)}
     stores = {each.slot: each.var for each in (*route.variant.stores, *route.variant.shared) if each.slot in slots}
-    sources = nodes + _nodes_of(route.variant, list(stores.values()))
+    sources = nodes + nodes_of(route.variant, list(stores.values()))
     if not slots or slots != stores.keys() or not all(each.level.is_scalar for each in sources):
         return []
     settings = interpret.settings_of(program, options)
@@ -125,7 +131,7 @@ def counted_to(program: ir.Program, route: Route, options: Options) -> list[int]
     return sorted({int(each) + 1 for each in numbers if np.isfinite(each)}, reverse=True)
 
 
-def _nodes_of(variant: ir.Variant | None, roots: list[ir.Expr]) -> list[ir.Expr]:
+def nodes_of(variant: ir.Variant | None, roots: list[ir.Expr]) -> list[ir.Expr]:
     """All that some values are made from, without the conditions around their statements."""
     definitions = {each.var: each.value for each in ir.with_loops(variant.body if variant else ())}
     nodes: list[ir.Expr] = []

@@ -31,7 +31,7 @@ def first_difference(
     is held to the states, and the keys of its group, that it has under the same name. With `excuse`, a
     difference that the rule itself could make of float32's rounding is passed to that, and the run goes on.
     """
-    params, [group] = params_of(oracle.optimizer), oracle.optimizer.param_groups
+    params, [group, *_] = params_of(oracle.optimizer), oracle.optimizer.param_groups
     options = {each.name: group[each.name] for each in oracle.program.options if each.name in group}
     if not any(each.method == "train" for each in oracle.program.methods) and hasattr(oracle.optimizer, "train"):
         oracle.optimizer.train()

@@ -1,6 +1,7 @@
 """The parameters and the gradients of a trial."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,13 @@ SetGrads = Callable[[Sequence[Tensor], int], None]
 
 def params_for(trial: Trial, dtype: torch.dtype = torch.float64, device: torch.device | str = "cpu") -> list[Parameter]:
     return [Parameter(each.detach() * trial.inputs.param_scale) for each in make_params(trial.shapes, dtype, device)]
+
+
+def groups_for(trial: Trial, dtype: torch.dtype = torch.float64, device: torch.device | str = "cpu") -> list[Any]:
+    """An optimizer's first argument."""
+    params = params_for(trial, dtype, device)
+    half = len(params) // 2
+    return [{"params": params[:half]}, {"params": params[half:]}] if trial.inputs.has_two_groups else params
 
 
 def dense_kinds(trial: Trial, usual_steps: int) -> list[SetGrads]:

@@ -12,7 +12,7 @@ from optdsl.ir.conditions import Claim
 
 Definitions = Mapping[ir.Var, ir.Expr]
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def definitions_in(body: Sequence[ir.Assign]) -> list[Definitions]:
@@ -68,7 +68,7 @@ class Gauge:
             case ir.Select(choice, then, otherwise):
                 return min(self.gap([(choice, side), (x, holds)]) for side, x in ((True, then), (False, otherwise)))
         try:
-            if not (isinstance(test, ir.Op) and test.name in _COMPARISONS):
+            if not (isinstance(test, ir.Op) and test.name in COMPARISONS):
                 return float(self._value(test) != holds)
             a, b = map(self._value, test.operands)
         except _Unknown:

@@ -24,11 +24,11 @@ class Peer:
     # The spec's default for each option that the class takes under the same name.
     defaults: Options
 
-    def build(self, params: Sequence[torch.Tensor], options: Options) -> torch.optim.Optimizer:
+    def build(self, params: Sequence[Any], options: Options) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = self.cls(params, **self.defaults | options)
         return optimizer
 
-    def objection(self, params: Sequence[torch.Tensor], options: Options) -> str | None:
+    def objection(self, params: Sequence[Any], options: Options) -> str | None:
         try:
             self.build(params, options)
         except ValueError as refusal:

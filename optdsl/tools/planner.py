@@ -15,10 +15,11 @@ from optdsl.tools.branches import Branch, Route, counted_to, has_size_bound, rou
 from optdsl.tools.rehearsal import Rehearsals
 from optdsl.tools.runs import Trial
 from optdsl.tools.search import SHORT_SIDE, Case, Search
-from optdsl.tools.trials import LARGE_LR, Options, changeable, nudged, objection, trials
+from optdsl.tools.trials import LARGE_LR, Options, changeable, counted_up, nudged, objection, switched_on, trials
+from optdsl.tools.turns import Turn, turns_of
 
-# Of ranks 0 to 4, with ragged and size-1 axes. A search starts from the first that suits it.
-_SMALL_SHAPES = ((5, 19), (37,), (3, 4, 5), (2, 3, 3, 3), (1, 9), ())
+# Of ranks 0 to 4, with tall, ragged and size-1 axes. A search starts from the first that suits it.
+_SMALL_SHAPES = ((19, 5), (37,), (3, 4, 5), (2, 3, 3, 3), (1, 9), ())
 # Both are larger than a tile of the kernels, and so is each row of the first.
 _WIDE, _COMPACT = (3, 1031), (29, 37)
 # The most that a trial takes on unless it is told to: elements in one step, and steps that it can't skip.
@@ -51,6 +52,7 @@ class Planner:
         self._option_sets = trials(program, request.options, peer_takes)
         self._planned: list[Trial] = []
         self.taken: set[Branch] = set()
+        self.missed_turns: dict[Turn, list[Route]] = {}
         self._has_fault = False
 
     @cached_property
@@ -94,15 +96,17 @@ class Planner:
 
     def shortened(self, trial: Trial) -> Trial:
         """A few steps of a costly trial, if those take all of its branches. A peer's error may need longer to grow."""
-        if self.request.steps or self._for_peer or trial.skipped:
+        if self.request.steps or self._for_peer or trial.skipped or trial.inputs.drops_grads:
             return trial
         short = replace(trial, steps=_FEW_STEPS)
         is_enough = self._rehearsals.of(short).taken_in_time >= self._rehearsals.of(trial).taken_in_time
         return short if is_enough else trial
 
     def _further(self, busiest: Trial) -> Iterator[Trial]:
+        of_options = len(self._planned)
+        several = busiest.shapes * (1 + (len(busiest.shapes) == 1))
         if any(each.method == IDLE for each in self.program.methods):
-            yield replace(busiest, shapes=busiest.shapes * (1 + (len(busiest.shapes) == 1)), inputs=runs.SOME_IDLE)
+            yield replace(busiest, shapes=several, inputs=runs.SOME_IDLE)
         yield from self._at_bounds()
         cases = {}
         for branch, routes in self.routes.items():
@@ -112,7 +116,35 @@ class Planner:
         for branch, case in cases.items():
             yield from self._for_values(branch, case) if branch not in self.taken else ()
         if self._for_peer:
+            yield from self._at_turns()
+            # What a branch decides may count only through an option that is off by default, as a weight decay is.
+            for at, trial in enumerate(self._planned.copy()):
+                yield self._switched_on(trial, only_numbers=True)
+                yield from [self._switched_on(trial, only_numbers=False)] * (at >= of_options)
             yield from self._off_the_defaults(busiest)
+        if self.program.totals or self.program.shared:
+            yield replace(busiest, shapes=several, inputs=runs.TWO_GROUPS)
+
+    def _at_turns(self) -> Iterator[Trial]:
+        for turn, routes in turns_of(self.program).items():
+            if any(self.search.is_met(routes, case) for trial in self._planned for case in self._cases_in(trial)):
+                continue
+            if case := self.reaching(routes):
+                yield self._for_case(case)
+            else:
+                self.missed_turns[turn] = routes
+
+    def _cases_in(self, trial: Trial) -> Iterator[Case]:
+        """Its first steps, and the last that it takes in time."""
+        last = trial.steps if self.request.steps else trial.steps - _STEPS_AFTER
+        steps = {*range(1, min(last, 2) + 1), last} if trial.inputs.is_ordinary else ()
+        return (Case(trial.options, shape, step) for shape in trial.shapes for step in steps)
+
+    def _switched_on(self, trial: Trial, only_numbers: bool) -> Trial:
+        options = switched_on(self.program, trial.options, self._free, only_numbers)
+        return (
+            replace(trial, options=options, shapes=self._trial(options, trial.shapes).shapes) if trial.shapes else trial
+        )
 
     def _at_bounds(self) -> Iterator[Trial]:
         """A bound on sizes may itself be wrong. These have the smallest shape beyond each, and those just short."""
@@ -163,7 +195,8 @@ class Planner:
         inputs = runs.SCHEDULED if "lr" in self.search.options.keys() & self._free else runs.ORDINARY
         for options in (self.search.options, busiest.options):
             yield replace(self._trial(nudged(self.program, options, self._free)), inputs=inputs)
-        for inputs in (runs.SMALL, runs.LARGE):
+        yield from map(self._trial, counted_up(self.program, self.search.options, self._free))
+        for inputs in (runs.SMALL, runs.LARGE, runs.SMALL_PARAMS):
             for options in (self.search.options, busiest.options):
                 if not self._rehearsals.of(trial := replace(self._trial(options), inputs=inputs)).fault:
                     yield trial

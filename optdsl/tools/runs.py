@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
     drops_grads: bool = False
     repeats_methods: bool = False
     halves_lr: bool = False
+    has_two_groups: bool = False
 
     @property
     def is_ordinary(self) -> bool:
@@ -33,6 +34,7 @@ class Inputs(NamedTuple):
 
 ORDINARY = Inputs()
 SMALL, LARGE = Inputs("gradients near 1e-6", grad_scale=1e-6), Inputs("gradients near 1e4", grad_scale=1e4)
+SMALL_PARAMS = Inputs("parameters near 1e-6", param_scale=1e-6)
 # Training meets these sooner or later, and papers leave them out.
 ZEROS = (
     Inputs("a gradient of zeros", grad_scale=0),
@@ -41,6 +43,7 @@ ZEROS = (
 )
 SOME_IDLE = Inputs("a gradient missing in every third step", drops_grads=True)
 SCHEDULED = Inputs("lr halved in every third step", halves_lr=True)
+TWO_GROUPS = Inputs("two parameter groups", has_two_groups=True)
 # Each is tried where it takes a branch that ordinary inputs don't.
 UNUSUAL = (
     SMALL,
@@ -50,7 +53,7 @@ UNUSUAL = (
     Inputs("gradients near 1e-2", grad_scale=1e-2),
     Inputs("gradients near 1e-12", grad_scale=1e-12),
     Inputs("gradients near 1e10", grad_scale=1e10),
-    Inputs("parameters near 1e-6", param_scale=1e-6),
+    SMALL_PARAMS,
     Inputs("parameters near 1e4", param_scale=1e4),
 )
 

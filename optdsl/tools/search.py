@@ -58,6 +58,10 @@ class Search:
                     return case
         return None
 
+    def is_met(self, routes: Sequence[Route], case: Case) -> bool:
+        with np.errstate(all="ignore"):
+            return not self._score(case, routes, Clues())[0]
+
     def _climb(self, case: Case, routes: Sequence[Route]) -> Case | None:
         for _ in range(_MOST_MOVES):
             score = self._score(case, routes, clues := Clues())

@@ -15,6 +15,7 @@ Change = tuple[str, Any]
 # Large enough that a wrong update shows beside the parameter, even in 16 bits.
 LARGE_LR = 0.05
 _SWITCHED_ON = {"float": 0.3, "int": 3}
+_SMALL_COUNT = 3
 
 
 def objection(program: Program, options: Options, shape: interpret.Shape | None = None) -> str | None:
@@ -78,6 +79,19 @@ def changeable(program: Program, peer_takes: Collection[str] | None = None) -> s
     return {each.name for each in program.arguments} if peer_takes is None else plain.intersection(peer_takes)
 
 
+def switched_on(program: Program, options: Options, free: Collection[str], only_numbers: bool) -> Options:
+    """`options` with as many of the other changes as go together, or with those that give an option a number."""
+    candidates = [(name, x) for name, x in changes(program) if type(x) in (int, float) or not only_numbers]
+    return busiest(program, options, [change for change in candidates if change[0] in free])
+
+
+def counted_up(program: Program, options: Options, free: Collection[str]) -> Iterator[Options]:
+    """`options` with each small whole number raised by one. That is often a choice in disguise, so it changes alone."""
+    for option in (each for each in program.arguments if each.name in free and each.fields[0].kind == "int"):
+        if type(value := option.default) is int and 0 < value <= _SMALL_COUNT:
+            yield options | {option.name: value + 1}
+
+
 def nudged(program: Program, options: Options, free: Collection[str]) -> Options:
     """`options` with each number moved a little, and each by another share, as far as the requirements allow."""
     shares = (0.1 / (1 + 0.13 * at) for at in count())
@@ -87,8 +101,10 @@ def nudged(program: Program, options: Options, free: Collection[str]) -> Options
             members: Any = value if option.is_tuple else (value,)
             if field.kind == "float" and members[at]:
                 others = [float(f"{members[at] * (1 + sign * share):.3g}") for sign in (-1, 1)]
-            else:  # A small whole number is often a choice in disguise.
-                others = [members[at] - 1] if field.kind == "int" and (members[at] or 0) > 3 else []
+            elif field.kind == "float" and option.is_tuple:  # No other trial switches a member on.
+                others = [_SWITCHED_ON["float"]]
+            else:
+                others = [members[at] - 1] if field.kind == "int" and (members[at] or 0) > _SMALL_COUNT else []
             values = ((*members[:at], each, *members[at + 1 :]) if option.is_tuple else each for each in others)
             moved = (options | {option.name: each} for each in values)
             options = next((each for each in moved if not objection(program, each)), options)

@@ -20,7 +20,7 @@ from optdsl.tools import console, runs
 from optdsl.tools.branches import Branch, only_branches, taken_by_views, taken_in
 from optdsl.tools.comparison import first_difference
 from optdsl.tools.console import CommandError, counted, paint
-from optdsl.tools.feeding import SetGrads, dense_kinds, params_for
+from optdsl.tools.feeding import SetGrads, dense_kinds, groups_for
 from optdsl.tools.inputs import choosing
 from optdsl.tools.missed import missed
 from optdsl.tools.oracle import TOLERANCE, Oracle, set_grads, set_grads_of_a_loss, set_sparse_grads
@@ -64,7 +64,8 @@ class Verifier:
         self._planners[peer.name] = planner = Planner(self._program, self._request, self._rehearsals, peer.defaults)
         lacking: set[str] = set()
         for trial in self._runnable(planner):
-            if trial.options != self._request.options and (refusal := peer.objection(params_for(trial), trial.options)):
+            may_refuse = trial.options != self._request.options or trial.inputs.has_two_groups
+            if may_refuse and (refusal := peer.objection(groups_for(trial), trial.options)):
                 _skip(f"{peer.name}: {refusal}")
             else:
                 self._judge(peer.name, partial(self._peer_difference, peer, trial, tolerance, lacking))
@@ -156,7 +157,7 @@ class Verifier:
         return Oracle(only_branches(self._program), optimizer, options, note if is_new else None)
 
     def _backend(self, backend: str, trial: Trial, dtype: torch.dtype) -> Oracle:
-        params = params_for(trial, dtype, self._device)
+        params = groups_for(trial, dtype, self._device)
         optimizer = class_of(self._program)(params, **trial.options, **choosing(self._program, backend))
         return self._oracle(backend, trial, optimizer)
 
@@ -188,7 +189,7 @@ class Verifier:
             kinds, trial = [set_sparse_grads], replace(trial, shapes=tuple(filter(None, trial.shapes)))
         methods = {str(each.method) for each in self._program.methods} - {IDLE, *self._program.opening}
         for kind in kinds:
-            optimizer = peer.build(params_for(trial, device=self._device), trial.options)
+            optimizer = peer.build(groups_for(trial, device=self._device), trial.options)
             lacking |= {each for each in methods if not hasattr(optimizer, each)}
             oracle = self._oracle(peer.name, trial, optimizer, dict(trial.options))
             if fault := first_difference(oracle, kind, trial, tolerance or TOLERANCE[torch.float64], is_peer=True):

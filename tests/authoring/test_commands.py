@@ -230,7 +230,7 @@ def test_trials_take_each_branch_alone_and_together():
 @pytest.mark.parametrize("peer", ["momentum_peers:Right", "momentum_peers:Flat", "momentum_peers.py:Right"])
 def test_verify_passes_a_faithful_peer(run, peer):
     out, err = run(f"verify momentum.opt --backend single --against {peer}")
-    assert (out.count(f"ok      {peer}"), err) == (5, "")
+    assert (out.count(f"ok      {peer}"), err) == (6, "")
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_verify_passes_a_faithful_peer(run, peer):
 def test_verify_names_the_first_step_and_state_that_differ(run, peer, verdict):
     out = run(f"verify momentum.opt --backend single --against momentum_peers:{peer}", 1).out
     assert verdict in out
-    assert "of 7 trials failed" in out
+    assert "of 8 trials failed" in out
     assert "FAILED  single" not in out
 
 

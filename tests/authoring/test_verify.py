@@ -1,5 +1,6 @@
 """Wrong rules and wrong peers that `optdsl verify` must not pass, and what it says of branches that it can't reach."""
 
+import re
 import sys
 import textwrap
 import threading
@@ -31,9 +32,9 @@ class Peer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
-        [group] = self.param_groups
-        [{options}] = [group[name] for name in {names}]
-        for param in group["params"]:
+        pairs = [(group, param) for group in self.param_groups for param in group["params"]]
+        for group, param in pairs:
+            [{options}] = [group[name] for name in {names}]
             grad, state = param.grad, self.state[param]
             step = state["count"] = state.get("count", 0) + 1
 {update}
@@ -118,6 +119,10 @@ WRONG_PEERS = {
         "param -= lr * k * grad / (abs(grad) + 2e-13 * 5)",
     ),
     "a limit": ("param -= lr * k * grad", "param -= lr * k * grad.clamp(-100, 100)"),
+    "a floor under the weights' size": (
+        "param -= lr * k * grad * max(norm(param), 1e-3)",
+        "param -= lr * k * grad * max(param.norm(), 1e-4)",
+    ),
     "lr inside the momentum": (
         "m = k * m + grad\nparam -= lr * m",
         "state['v'] = k * state.get('v', 0) + lr * grad\nparam -= state['v']",
@@ -133,6 +138,49 @@ def test_a_difference_that_the_defaults_hide_is_found(verify, case):
     status, text = verify(update, declarations, peer, "lr, k", "--backend single --shape 3x4")
     assert status == 1
     assert text.count("With the default options:\n  ok ") == 2
+
+
+DECAY = "option wd: float = 0"
+# Each has declarations, a factor of the step, and what a wrong peer has in place of a part of that.
+UNWRITTEN = {
+    "tall": ("require param.ndim == 2", "max(1, param.shape[0] / param.shape[1])", "max(1,", "max(1, 0 *"),
+    "a limit on the step": ("", "min(1, step / 30)", "min(1", "min(2"),
+    "a limit on a size": ("require param.ndim == 1", "min(param.shape[0], 5000) / 5000", "5000)", "6000)"),
+    "a period": ("option k: int = 100\nrequire k >= 1", "0.5 ** (step // k)", "0.5", "0.1"),
+    "a truth value": ("", "1 + (step > 30)", "+", "-"),
+    "one side of 'or'": ("", "2 if step == 1 or step % 30 == 0 else 1", "== 0", "== 1"),
+    "one side of 'and'": ("", "2 if step > 3 and step < 30 else 1", "30", "300"),
+    "a late term that is off": (DECAY, "1 + wd if step > 30 else 1", "+", "-"),
+    "a choice's term that is off": (DECAY + '\noption k: "a" | "b" | "c" = "a"', '1 + wd if k == "c" else 1', "+", "-"),
+    "a late flag": ("option on: bool = False", "1 + on if step > 30 else 1", "+", "-"),
+    "a count of 1": ("option k: int = 1", "2 * k", "*", "/"),
+}
+
+
+@pytest.mark.quick(case=["a limit on the step", "a late term that is off"])
+@pytest.mark.parametrize("case", UNWRITTEN)
+def test_a_difference_that_no_one_branch_shows_is_found(verify, case):
+    declarations, factor, *change = UNWRITTEN[case]
+    takes = ", ".join(["lr", *re.findall(r"option (\w+)", declarations)])
+    spec, wrong = (f"param -= lr * grad * ({each})" for each in (factor, factor.replace(*change)))
+    status, text = verify(spec, declarations, spec, takes)
+    assert (status, "untried" in text) == (0, False), text
+    assert verify(spec, declarations, wrong, takes)[0] == 1
+
+
+def test_a_limit_that_is_out_of_reach_is_named_unless_nothing_reaches_it(verify):
+    update = "rate = lr * min(1, step / 1e5)\nparam -= rate * grad / max(step, 0.5)"
+    status, text = verify(update, peer=update, flags="--backend single --shape 3")
+    assert status == 0
+    assert "rule.opt:5: a limit here has a side that no trial of rule_peer:Peer took: try --steps 100002\n" in text
+    assert "but 1 branch went untried" in text
+
+
+@pytest.mark.parametrize(("per", "status"), [("optimizer", 0), ("group", 1)])
+def test_a_total_is_tried_on_two_groups(verify, per, status):
+    peer = "param -= lr * grad / torch.cat([each.grad for _, each in pairs]).norm()"
+    update = f"param -= lr * grad / norm(grad, per={per})"
+    assert verify(update, peer=peer, flags="--backend single --shape 3")[0] == status
 
 
 def test_what_the_command_line_rules_out_is_named(verify):
