@@ -115,6 +115,7 @@ class Planner:
                 yield self._for_case(case)
         for branch, case in cases.items():
             yield from self._for_values(branch, case) if branch not in self.taken else ()
+        yield from self._of_variants()
         if self._for_peer:
             yield from self._at_turns()
             # What a branch decides may count only through an option that is off by default, as a weight decay is.
@@ -125,14 +126,32 @@ class Planner:
         if self.program.totals or self.program.shared:
             yield replace(busiest, shapes=several, inputs=runs.TWO_GROUPS)
 
+    def _of_variants(self) -> Iterator[Trial]:
+        """A condition on rank need not be a branch of its own, as in `param.ndim > 4 or step > 9`."""
+        for variant in (each for block in (self.program, *self.program.methods) for each in block.variants):
+            routes = [Route((), variant, rank) for rank in variant.branches]
+            if not self._is_planned(routes) and (case := self.reaching(routes)):
+                yield self._for_case(case)
+
     def _at_turns(self) -> Iterator[Trial]:
         for turn, routes in turns_of(self.program).items():
-            if any(self.search.is_met(routes, case) for trial in self._planned for case in self._cases_in(trial)):
-                continue
-            if case := self.reaching(routes):
-                yield self._for_case(case)
-            else:
-                self.missed_turns[turn] = routes
+            if not self._is_planned(routes):
+                if case := self.reaching(routes):
+                    yield self._for_case(case)
+                else:
+                    self.missed_turns[turn] = routes
+            if counted_to(self.program, routes[0], self.search.options) and (case := self.reaching(routes)):
+                yield from self._counting(routes[0], case)[:1]
+
+    def _is_planned(self, routes: Sequence[Route]) -> bool:
+        return any(self.search.is_met(routes, case) for trial in self._planned for case in self._cases_in(trial))
+
+    def _counting(self, route: Route, case: Case) -> list[Trial]:
+        """A case's trial, run until a counter passes each number that it is compared with, the largest first."""
+        trial = replace(self._for_case(case), shapes=(case.shape,))
+        counts = () if self.request.steps else counted_to(self.program, route, case.options)
+        lengths = (each + _STEPS_AFTER for each in counts)
+        return [replace(trial, steps=each, skipped=0) for each in lengths if trial.steps < each <= _MOST_STEPS]
 
     def _cases_in(self, trial: Trial) -> Iterator[Case]:
         """Its first steps, and the last that it takes in time."""
@@ -171,16 +190,14 @@ class Planner:
         """A back end's step count can be moved on. A peer may count in any way, so it takes every step."""
         steps = self.request.steps or max(self._steps, case.step + _STEPS_AFTER)
         is_long = steps > 2 * self._steps
-        is_alone = case.shape not in self.usual.shapes or (is_long and self._for_peer)
+        is_alone = case.shape not in self.usual.shapes or (steps > 10 * self._steps and self._for_peer)
         trial = self._trial(case.options, [case.shape] if is_alone else None)
         return replace(trial, steps=steps, skipped=steps - self._steps if is_long and not self._for_peer else 0)
 
     def _for_values(self, branch: Branch, case: Case) -> Iterator[Trial]:
         """The first change of a case's trial that takes a branch which rests on values, if there is one."""
         trial = replace(self._for_case(case), shapes=(case.shape,))
-        counts = () if self.request.steps else counted_to(self.program, self.routes[branch][0], case.options)
-        lengths = (each + _STEPS_AFTER for each in counts)
-        others = [replace(trial, steps=each, skipped=0) for each in lengths if trial.steps < each <= _MOST_STEPS]
+        others = self._counting(self.routes[branch][0], case)
         others += [replace(trial, inputs=x) for x in runs.UNUSUAL if self.program.methods or not x.repeats_methods]
         if "lr" in self._free and not objection(self.program, at_rest := case.options | {"lr": 0.0}):
             others.append(replace(trial, options=at_rest))

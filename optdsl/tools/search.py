@@ -100,7 +100,7 @@ class Search:
             return measure(route.claims, seen, route.variant.body, clues)
 
         fitting = [each for each in routes if _serves(each, len(seen.shape))]
-        gap += min(map(gap_of, fitting)) if fitting else len(routes[0].claims) + gap_of(routes[0])
+        gap += min(map(gap_of, fitting)) if fitting else max(1, len(routes[0].claims)) + gap_of(routes[0])
         for rule in program.requirements:
             own, found = Seen((case.shape,)) if rule.before_views else seen, Clues()
             if broken := measure([(rule.holds.result, True)], own, rule.holds.body, found):

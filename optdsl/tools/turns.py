@@ -11,7 +11,7 @@ from optdsl import ir
 from optdsl.diagnostics.source import Span
 from optdsl.ir.conditions import Claim
 from optdsl.ir.expressions import children
-from optdsl.tools.branches import Route, is_foreseeable, nodes_of
+from optdsl.tools.branches import Route, counted_to, is_foreseeable, nodes_of
 from optdsl.tools.gaps import COMPARISONS
 
 
@@ -30,7 +30,11 @@ def turns_of(program: ir.Program) -> dict[Turn, list[Route]]:
         for statement in ir.with_loops(variant.body):
             guard = tuple((each.var, each.holds) for each in statement.guard)
             for what, claims in _in(statement.value, guard):
-                if statement.span and claims[-1][0] not in written and _rests_on_step_or_size(variant, claims[-1][0]):
+                if (
+                    statement.span
+                    and claims[-1][0] not in written
+                    and _can_be_aimed_at(program, Route(claims, variant))
+                ):
                     turn = Turn(statement.span, what, claims[-1])
                     routes[turn] += [Route(claims, variant, rank) for rank in variant.branches]
     return dict(routes)
@@ -56,6 +60,9 @@ def _in(node: ir.Expr, outer: tuple[Claim, ...]) -> Iterator[tuple[str, tuple[Cl
         yield from _in(child, outer)
 
 
-def _rests_on_step_or_size(variant: ir.Variant, test: ir.Expr) -> bool:
-    nodes = nodes_of(variant, [test])
+def _can_be_aimed_at(program: ir.Program, route: Route) -> bool:
+    """Whether it rests on a counter, the step or a size."""
+    if counted_to(program, route, {}):
+        return True
+    nodes = nodes_of(route.variant, [route.claims[-1][0]])
     return is_foreseeable(nodes) and any(isinstance(x, ir.Given) and (x.is_size or x.name == "step") for x in nodes)

@@ -153,6 +153,8 @@ UNWRITTEN = {
     "a late term that is off": (DECAY, "1 + wd if step > 30 else 1", "+", "-"),
     "a choice's term that is off": (DECAY + '\noption k: "a" | "b" | "c" = "a"', '1 + wd if k == "c" else 1', "+", "-"),
     "a late flag": ("option on: bool = False", "1 + on if step > 30 else 1", "+", "-"),
+    "a rank in an 'or'": ("", "1 + (param.ndim > 4 or step > 9)", "4", "5"),
+    "a late step and a rank": ("", "2 if param.ndim >= 3 and step > 30 else 1", ">=", "=="),
     "a count of 1": ("option k: int = 1", "2 * k", "*", "/"),
 }
 
@@ -174,6 +176,12 @@ def test_a_limit_that_is_out_of_reach_is_named_unless_nothing_reaches_it(verify)
     assert status == 0
     assert "rule.opt:5: a limit here has a side that no trial of rule_peer:Peer took: try --steps 100002\n" in text
     assert "but 1 branch went untried" in text
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_limit_on_a_counter_is_passed(verify, limit):
+    update, peer = "k += 1\nparam -= lr * grad * min(1, k / 30)", f"param -= lr * grad * min({limit}, step / 30)"
+    assert verify(update, "state k = 0", peer, flags="--backend single --shape 3")[0] == (limit != 1)
 
 
 @pytest.mark.parametrize(("per", "status"), [("optimizer", 0), ("group", 1)])
