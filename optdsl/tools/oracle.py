@@ -1,7 +1,7 @@
 """Seeded tensors, and the float64 interpreter following an optimizer step by step."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -109,7 +109,7 @@ class Oracle:
         watch: interpret.Watch | None = None,
     ) -> None:
         self.program, self.optimizer, self._options, self._watch = program, optimizer, options, watch
-        self._lowers_precision = _lowers_precision(program)
+        self._lowers_precision = has_matrix_work(program, PRECISIONS)
         self._generator = np.random.default_rng(0)
         self.values: dict[Tensor, Array] = {}
         self.states: dict[Tensor, dict[str, Any]] = {}
@@ -239,7 +239,8 @@ def _members(groups: list[interpret.Group]) -> _Results:
     return [each for group in groups for each in group.params]
 
 
-def _lowers_precision(program: Program) -> bool:
+def has_matrix_work(program: Program, names: Collection[str]) -> bool:
+    """Whether the update or a method has a matrix operation with one of these names."""
     bodies = (variant.body for block in (program, *program.methods) for variant in block.variants)
     nodes = (node for body in bodies for statement in with_loops(body) for node in walk(statement.value))
-    return any(isinstance(node, Matrix) and node.name in PRECISIONS for node in nodes)
+    return any(isinstance(node, Matrix) and node.name in names for node in nodes)

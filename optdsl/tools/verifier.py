@@ -13,7 +13,7 @@ import torch
 from optdsl import interpret
 from optdsl.common.interface import IDLE
 from optdsl.diagnostics import listing
-from optdsl.ir import Program, rows
+from optdsl.ir import DECOMPOSITIONS, Program, rows
 from optdsl.loading import class_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.tools import console, runs
@@ -23,7 +23,7 @@ from optdsl.tools.console import CommandError, counted, paint
 from optdsl.tools.feeding import SetGrads, dense_kinds, groups_for
 from optdsl.tools.inputs import choosing
 from optdsl.tools.missed import missed
-from optdsl.tools.oracle import TOLERANCE, Oracle, set_grads, set_grads_of_a_loss, set_sparse_grads
+from optdsl.tools.oracle import TOLERANCE, Oracle, has_matrix_work, set_grads, set_grads_of_a_loss, set_sparse_grads
 from optdsl.tools.peer import Peer
 from optdsl.tools.planner import Planner, Request
 from optdsl.tools.rehearsal import Rehearsals
@@ -63,6 +63,7 @@ class Verifier:
             console.warning(f"{peer.name} has no argument named {listing(unmatched, 'or')}, so none is passed")
         self._planners[peer.name] = planner = Planner(self._program, self._request, self._rehearsals, peer.defaults)
         lacking: set[str] = set()
+        failed_before = self._verdicts[False]
         for trial in self._runnable(planner):
             may_refuse = trial.options != self._request.options or trial.inputs.has_two_groups
             if may_refuse and (refusal := peer.objection(groups_for(trial), trial.options)):
@@ -71,6 +72,11 @@ class Verifier:
                 self._judge(peer.name, partial(self._peer_difference, peer, trial, tolerance, lacking))
         for method in sorted(lacking):
             console.warning(f"{peer.name} has no method {method}(), so that was not compared")
+        if self._verdicts[False] > failed_before and has_matrix_work(self._program, DECOMPOSITIONS):
+            console.warning(
+                f"a decomposition can have many right results, and {peer.name} may take another. A square gradient "
+                "leaves the least choice: try --shape 8x8, and --tolerance 1e-3 if the peer decomposes in float32"
+            )
 
     def conclude(self) -> bool:
         """Prints the summary, and tells whether all is well."""

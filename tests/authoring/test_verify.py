@@ -350,6 +350,14 @@ def test_a_back_end_that_is_wrong_only_in_float32_fails(verify, monkeypatch, cal
     assert "magnifies" not in output
 
 
+def test_a_peer_that_decomposes_otherwise_gets_advice_that_works(capsys):
+    pytest.importorskip("pytorch_optimizer")
+    command = ["verify", "soap", "--against", "pytorch_optimizer:SOAP", "--backend", "single", "--steps", "2"]
+    assert main([*command, "--shape", "3x8"]) == 1
+    assert "try --shape 8x8, and --tolerance 1e-3" in capsys.readouterr().err
+    assert main([*command, "--shape", "8x8", "--tolerance", "1e-3"]) == 0
+
+
 def test_a_long_wait_shows_in_a_log(monkeypatch):
     lines, shown = [], threading.Event()
     monkeypatch.setattr(console, "REMINDER_SECONDS", 0.001)
