@@ -27,7 +27,7 @@ class CauseFinder(Machine):
         self._origins: dict[Hashable, int] = {}
         self._rounds: dict[ir.Var, int] = {}  # Of the loops that are running, by their counters.
         self.foreign: set[int] = set()  # The causes that are totals, which another parameter has spoilt.
-        self.examples: dict[int, str] = {}  # For a cause that is arithmetic: that, with the numbers of one element.
+        self.examples: dict[int, str] = {}  # Each cause's operation on one element's numbers, as in sqrt(-0.1).
 
     def cause(self, expr: ir.Expr) -> Any:
         """An array that broadcasts to the shape of the value."""

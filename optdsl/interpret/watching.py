@@ -44,14 +44,18 @@ class Fault:
     is_given: bool  # Whether it was so before the block ran.
     example: str | None = None  # The operation that made it so, with the numbers of one element.
 
+    @property
+    def place(self) -> str:
+        """Its line and file, and the operation if that is known."""
+        span = self.observation.binding.value_span
+        return f"line {span.line} of {PurePath(span.source.path).name}" + f", from {self.example}" * bool(self.example)
+
     def __str__(self) -> str:
         binding = self.observation.binding
         what = f"'{binding.name}' is {'NaN' if np.isnan(self.observation.counted).any() else 'infinite'}"
         if self.is_given:
             return f"{what} before {f'{self.method}()' if self.method else 'the step'}"
-        place = f"line {binding.value_span.line} of {PurePath(binding.value_span.source.path).name}"
-        place += f", from {self.example}" * bool(self.example)
-        return f"{what} on {place}" + ", through a total that another parameter spoils" * self.is_foreign
+        return f"{what} on {self.place}" + ", through a total that another parameter spoils" * self.is_foreign
 
 
 @dataclass(frozen=True)

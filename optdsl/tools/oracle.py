@@ -23,8 +23,8 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5}
 # That may be more than a whole update. So a call may also add no more error to a weight than this share of the
 # tensor's largest move, and a few of the weight's own last places.
 _SHARE_OF_A_MOVE, _LAST_PLACES = 0.01, 4
-# So many runs on noisy inputs show what rounding can do. This much noise makes all 16-bit roundings fall anew.
-_NOISY_RUNS, _COARSE_NOISE = 4, 0.01
+_NOISY_RUNS = 4  # Runs on noisy inputs, which sample how far rounding can move a result.
+_COARSE_NOISE = 0.01  # Over one step of bfloat16, so that each run has 16-bit rounding errors of its own.
 
 _Results = list[interpret.Parameter]
 

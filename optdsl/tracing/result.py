@@ -132,8 +132,7 @@ class Trace(Mapping[str, Any]):
     def _ending(self) -> Iterator[str]:
         if (fault := self._fault) is None or (row := self.first_not_finite) is None:
             return
-        place = "before the step" if fault.is_given else f"on line {row.line} of {row.file}"
-        place += f", from {fault.example}" * bool(fault.example)
+        place = "before the step" if fault.is_given else f"on {fault.place}"
         source = " It comes from another parameter, through a total." * fault.is_foreign
         reaches = listing([f"'{each}'" for each in fault.reaches] or ["neither the parameter nor a state"])
         yield f"The first value that is not finite is '{row.name}', {place}.{source} It reaches {reaches}."
